@@ -26,6 +26,7 @@ import (
 	"github.com/forkd-go/forkd/internal/gateway"
 	"github.com/forkd-go/forkd/internal/gateway/members"
 	"github.com/forkd-go/forkd/internal/home"
+	"github.com/forkd-go/forkd/internal/image"
 	"github.com/forkd-go/forkd/internal/mcp"
 	"github.com/forkd-go/forkd/internal/relay"
 	"github.com/forkd-go/forkd/internal/reload"
@@ -46,12 +47,15 @@ type GatewayOptions struct {
 	E2BTemplate     string
 	MaxRequests     int
 	StallTimeout    time.Duration
+	// InsecureRegistries are the hosts, besides loopback, that may be called with plain HTTP.
+	InsecureRegistries []string
 }
 
 // AddFlags gives each setting but the members a flag, and its default.
 func (o *GatewayOptions) AddFlags(flags *pflag.FlagSet) {
 	flags.StringVar(&o.Listen, "listen", DefaultListen, "the `address` of the API")
 	flags.StringVar(&o.Registry, "registry", "", "the `repository` that holds the cluster's snapshots, as HOST/NAME; its login is Docker's")
+	addInsecureRegistryFlag(flags, &o.InsecureRegistries)
 	flags.StringVar(&o.TokenFile, "token-file", "", "the `file` with the operator's token, which the nodes have too (default $FORKD_HOME/token)")
 	flags.StringVar(&o.TLSCert, "tls-cert", "", "serve HTTPS with the certificate chain in this PEM `file`, which is read again when it changes")
 	flags.StringVar(&o.TLSKey, "tls-key", "", "the PEM `file` with its key")
@@ -65,7 +69,10 @@ func (o *GatewayOptions) AddFlags(flags *pflag.FlagSet) {
 
 // listening returns the settings that a gateway has in common with a daemon.
 func (o GatewayOptions) listening() Options {
-	return Options{Listen: o.Listen, TLSCert: o.TLSCert, TLSKey: o.TLSKey, StallTimeout: o.StallTimeout, E2BTemplate: o.E2BTemplate, MaxSandboxes: 1}
+	return Options{
+		Listen: o.Listen, TLSCert: o.TLSCert, TLSKey: o.TLSKey, StallTimeout: o.StallTimeout, E2BTemplate: o.E2BTemplate,
+		InsecureRegistries: o.InsecureRegistries, MaxSandboxes: 1,
+	}
 }
 
 // Check refuses settings that can't hold.
@@ -128,8 +135,13 @@ func ServeGateway(ctx context.Context, h home.Home, o GatewayOptions) error {
 		return err
 	}
 	defer transport.CloseIdleConnections()
+	registries, err := image.NewTransport(nil, o.InsecureRegistries)
+	if err != nil {
+		return err
+	}
 	g, err := gateway.New(gateway.Config{
-		Access: access, Members: o.Members, Repository: o.Registry, Transport: transport, NodeTimeout: o.NodeTimeout, MaxRequests: o.MaxRequests,
+		Access: access, Members: o.Members, Repository: o.Registry, Registries: registries,
+		Transport: transport, NodeTimeout: o.NodeTimeout, MaxRequests: o.MaxRequests,
 	})
 	if err != nil {
 		return fmt.Errorf("--registry: %w", err)

@@ -11,6 +11,7 @@ import (
 
 	"github.com/forkd-go/forkd/internal/config"
 	"github.com/forkd-go/forkd/internal/engine/engines"
+	"github.com/forkd-go/forkd/internal/image"
 	"github.com/forkd-go/forkd/internal/sandbox"
 	"github.com/forkd-go/forkd/internal/server"
 )
@@ -45,6 +46,8 @@ type Options struct {
 	CgroupParent    string
 	Spares          int
 	E2BTemplate     string // empty means defaultE2BTemplate
+	// InsecureRegistries are the hosts, besides loopback, that may be called with plain HTTP.
+	InsecureRegistries []string
 
 	MaxSandboxes int
 	Work         sandbox.Limits
@@ -68,6 +71,7 @@ func (o *Options) AddFlags(flags *pflag.FlagSet) {
 	flags.StringVar(&o.AuditLog, "audit-log", "", "append a JSON line for each request and change to this `file`; "+noAudit+" for none (default $FORKD_HOME/audit.log)")
 	flags.StringArrayVar(&o.AllowPaths, "allow-path", nil, "let the operator's remote calls name the host's files under this `folder`; repeatable")
 	flags.StringSliceVar(&o.DNS, "dns", nil, "a name server for guests, as `ADDRESS[:PORT]`; repeatable (default the host's)")
+	addInsecureRegistryFlag(flags, &o.InsecureRegistries)
 	flags.StringVar(&o.CgroupParent, "cgroup-parent", "", "give every sandbox a cgroup beneath this `path`, such as /forkd (default: only those with limits, beneath the daemon's own)")
 	flags.IntVar(&o.Spares, "spares", DefaultSpares, "how many processes, each with an empty VM, wait for the next forks")
 	flags.StringVar(&o.E2BTemplate, "e2b-template", defaultE2BTemplate, "the `snapshot` that stands for E2B's default templates")
@@ -85,6 +89,10 @@ func (o *Options) AddFlags(flags *pflag.FlagSet) {
 	config.Mark(flags, config.Path, "token-file", "tls-cert", "tls-key", "audit-log", "allow-path")
 }
 
+func addInsecureRegistryFlag(flags *pflag.FlagSet, hosts *[]string) {
+	flags.StringSliceVar(hosts, "insecure-registry", nil, "allow plain HTTP, which exposes logins and snapshots, to the registry at `HOST[:PORT]`; repeatable (default only loopback)")
+}
+
 // Check refuses settings that can't hold.
 func (o Options) Check() error {
 	if o.MaxSandboxes < 1 {
@@ -97,6 +105,9 @@ func (o Options) Check() error {
 		if _, err := os.Stat(root + "/"); err != nil {
 			return fmt.Errorf("--allow-path: %w; give a folder that exists", err)
 		}
+	}
+	if _, err := image.NewTransport(nil, o.InsecureRegistries); err != nil {
+		return err
 	}
 	return checkE2BTemplate(o)
 }

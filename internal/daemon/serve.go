@@ -21,6 +21,7 @@ import (
 	"github.com/forkd-go/forkd/api"
 	"github.com/forkd-go/forkd/internal/audit"
 	"github.com/forkd-go/forkd/internal/home"
+	"github.com/forkd-go/forkd/internal/image"
 	"github.com/forkd-go/forkd/internal/relay"
 	"github.com/forkd-go/forkd/internal/reload"
 	"github.com/forkd-go/forkd/internal/sandbox"
@@ -47,6 +48,10 @@ func Serve(ctx context.Context, h home.Home, o Options) error {
 		o.AllowPaths[i], errPath = filepath.Abs(o.AllowPaths[i])
 	}
 	if err := errors.Join(o.Check(), errCache, errSelf, errPath, h.Create()); err != nil {
+		return err
+	}
+	registries, err := image.NewTransport(nil, o.InsecureRegistries)
+	if err != nil {
 		return err
 	}
 	lock, err := h.Lock()
@@ -82,7 +87,7 @@ func Serve(ctx context.Context, h home.Home, o Options) error {
 	manager, err := sandbox.Open(ctx, sandbox.Config{
 		Home: h, CacheDir: cache, Programs: filepath.Dir(self), Engine: o.Engine, NodeName: cmp.Or(o.NodeName, hostName),
 		NoEmulation: exposed, MaxSandboxes: o.MaxSandboxes, Limits: o.Work, Spares: o.Spares, Ephemeral: o.Ephemeral,
-		DNS: o.DNS, APIPorts: ports, CgroupParent: o.CgroupParent, Probes: o.Probes, Metrics: rest.Metrics,
+		DNS: o.DNS, Registries: registries, APIPorts: ports, CgroupParent: o.CgroupParent, Probes: o.Probes, Metrics: rest.Metrics,
 		Tenants: func() tenant.Table { return rest.Access().Tenants },
 		Observe: func(tenant string, c api.Change) {
 			rest.Audit.Write(audit.Entry{Tenant: tenant, Change: c.Kind, Cause: c.Cause, ID: c.ID, Tag: c.Tag})

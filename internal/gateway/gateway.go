@@ -23,6 +23,7 @@ import (
 	"github.com/forkd-go/forkd/internal/gateway/members"
 	"github.com/forkd-go/forkd/internal/gateway/move"
 	"github.com/forkd-go/forkd/internal/hop"
+	"github.com/forkd-go/forkd/internal/image"
 	"github.com/forkd-go/forkd/internal/pack"
 	"github.com/forkd-go/forkd/internal/recent"
 	"github.com/forkd-go/forkd/internal/server"
@@ -40,7 +41,8 @@ type Config struct {
 	Access     func() Access
 	Members    members.Source
 	Repository string
-	Transport  http.RoundTripper
+	Registries *image.Transport  // to the repository; may be nil
+	Transport  http.RoundTripper // to the nodes
 	// NodeTimeout is how long a node may be silent before it is lost.
 	NodeTimeout time.Duration
 	MaxRequests int // in progress, for each tenant; zero for no bound
@@ -71,7 +73,7 @@ type Gateway struct {
 // New makes no call.
 func New(c Config) (g *Gateway, err error) {
 	g = &Gateway{Config: c, mux: http.NewServeMux()}
-	if g.repository, err = pack.OpenRepository(c.Repository); err != nil {
+	if g.repository, err = pack.OpenRepository(c.Registries, c.Repository); err != nil {
 		return nil, err
 	}
 	if err := g.readLogin(); err != nil {

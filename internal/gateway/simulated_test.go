@@ -86,7 +86,7 @@ func publish(tb testing.TB, repository string) store.Manifest {
 	e, err := s.ExportID(store.Key{Tenant: api.Operator, Name: simulatedTag}, id)
 	must(tb, err)
 	defer e.Close()
-	r, err := pack.OpenRepository(repository)
+	r, err := pack.OpenRepository(nil, repository)
 	must(tb, err)
 	_, err = r.Push(tb.Context(), e, false)
 	must(tb, err)

@@ -36,6 +36,8 @@ type Source struct {
 	SizeMiB int
 	// Auth is the login to a registry. Nil means this process's Docker credentials.
 	Auth *api.RegistryAuth
+	// Transport carries the requests to a registry. It may be nil.
+	Transport *Transport
 }
 
 // Config is how an image wants its commands run. It is stored in the cache.

@@ -21,7 +21,6 @@ import (
 	"github.com/forkd-go/forkd/api"
 	"github.com/forkd-go/forkd/internal/cachedir"
 	"github.com/forkd-go/forkd/internal/image/rootfs"
-	"github.com/forkd-go/forkd/internal/stall"
 )
 
 // How long a registry has to resolve a reference.
@@ -65,6 +64,7 @@ func (b *builder) fromRegistry(ctx context.Context, location string) (*RootDisk,
 	if err != nil {
 		return nil, errNotARef(b.src.Ref)
 	}
+	ref = b.src.Transport.Reference(ref)
 	last := b.lastPulled(ref)
 	timeout := resolveTimeout
 	if last != nil {
@@ -143,18 +143,16 @@ func (b *builder) resolve(ctx context.Context, ref name.Reference) (*ociImage, e
 }
 
 func (b *builder) puller(ctx context.Context, ref name.Reference) (*remote.Puller, error) {
-	options, err := RegistryOptions(ctx, ref, b.src.Auth)
+	options, err := b.src.Transport.Options(ctx, ref, b.src.Auth)
 	if err != nil {
 		return nil, err
 	}
 	return remote.NewPuller(options...)
 }
 
-var registries = stall.Guard(remote.DefaultTransport.(*http.Transport), stall.Limit)
-
-// RegistryOptions returns how to call ref's registry. With a nil login, that
-// is with this process's Docker login.
-func RegistryOptions(ctx context.Context, ref name.Reference, login *api.RegistryAuth) ([]remote.Option, error) {
+// Options returns the options for calling ref's registry through t. A nil login
+// means this process's Docker login.
+func (t *Transport) Options(ctx context.Context, ref name.Reference, login *api.RegistryAuth) ([]remote.Option, error) {
 	if login == nil {
 		var err error
 		if login, err = dockerLogin(ctx, ref); err != nil {
@@ -166,7 +164,7 @@ func RegistryOptions(ctx context.Context, ref name.Reference, login *api.Registr
 		auth = authn.FromConfig(authn.AuthConfig{Username: login.Username, Password: login.Password, IdentityToken: login.IdentityToken, RegistryToken: login.RegistryToken})
 	}
 	return []remote.Option{
-		remote.WithAuth(auth), remote.WithUserAgent("forkd"), remote.WithTransport(registries),
+		remote.WithAuth(auth), remote.WithUserAgent("forkd"), remote.WithTransport(t),
 		remote.WithRetryBackoff(remote.Backoff{Duration: 200 * time.Millisecond, Factor: 3, Steps: 3}),
 	}, nil
 }
@@ -174,6 +172,9 @@ func RegistryOptions(ctx context.Context, ref name.Reference, login *api.Registr
 // Unreachable tells an outage from a refusal. Only an outage may be answered
 // from the cache.
 func Unreachable(err error) bool {
+	if PlainHTTPRefusal(err) != nil {
+		return false
+	}
 	if reply, ok := errors.AsType[*transport.Error](err); ok {
 		return reply.StatusCode >= http.StatusInternalServerError || reply.StatusCode == http.StatusTooManyRequests
 	}
@@ -182,6 +183,9 @@ func Unreachable(err error) bool {
 }
 
 func registryError(ref name.Reference, err error) error {
+	if refusal := PlainHTTPRefusal(err); refusal != nil {
+		return refusal
+	}
 	registry := ref.Context().RegistryStr()
 	if Unreachable(err) {
 		return api.Errorf(api.CodeBuildFailed, "reach the registry %s: %w; check the network and HTTPS_PROXY, or use a source that needs no registry, such as debootstrap:SUITE or oci-archive:FILE", registry, err)

@@ -46,6 +46,9 @@ func registryError(ref name.Reference, err error) error {
 	if own, ok := errors.AsType[*api.Error](err); ok {
 		return own
 	}
+	if refusal := image.PlainHTTPRefusal(err); refusal != nil {
+		return refusal
+	}
 	registry := ref.Context().RegistryStr()
 	if image.Unreachable(err) {
 		return api.Errorf(api.CodeRegistry, "reach the registry %s: %w; check the daemon's network and HTTPS_PROXY", registry, redacted{err})

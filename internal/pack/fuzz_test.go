@@ -38,7 +38,7 @@ func FuzzArtifact(f *testing.F) {
 			}
 			return wanted
 		})
-		if _, err := Pull(t.Context(), ref.String(), anonymous, to.as("new"), nil); err == nil {
+		if _, err := Pull(t.Context(), nil, ref.String(), anonymous, to.as("new"), nil); err == nil {
 			must(t, to.NewVerifier().Tag(t.Context(), key("new")))
 			_, err = to.Remove(key("new"), store.Force)
 			must(t, err)

@@ -24,11 +24,11 @@ const (
 
 // Pull stores a snapshot from a registry. It fetches only the blobs that none
 // of the tenant's snapshots has. If it fails, the store is as it was.
-func Pull(ctx context.Context, source string, login *api.RegistryAuth, to Destination, report api.Reporter) (Arrived, error) {
-	return pullFrom(ctx, source, login, to, nil, report)
+func Pull(ctx context.Context, via *image.Transport, source string, login *api.RegistryAuth, to Destination, report api.Reporter) (Arrived, error) {
+	return pullFrom(ctx, via, source, login, to, nil, report)
 }
 
-func pullFrom(ctx context.Context, source string, login *api.RegistryAuth, to Destination, cluster *Repository, report api.Reporter) (Arrived, error) {
+func pullFrom(ctx context.Context, via *image.Transport, source string, login *api.RegistryAuth, to Destination, cluster *Repository, report api.Reporter) (Arrived, error) {
 	if err := to.check(); err != nil {
 		return Arrived{}, err
 	}
@@ -36,7 +36,8 @@ func pullFrom(ctx context.Context, source string, login *api.RegistryAuth, to De
 	if err != nil {
 		return Arrived{}, err
 	}
-	options, err := image.RegistryOptions(ctx, ref, login)
+	ref = via.Reference(ref)
+	options, err := via.Options(ctx, ref, login)
 	if err != nil {
 		return Arrived{}, err
 	}

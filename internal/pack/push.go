@@ -30,11 +30,11 @@ const parallelLayers = 4
 
 // Push sends a snapshot to a registry, without the layers that the repository
 // has. The target's tag moves only once all of them are there.
-func Push(ctx context.Context, e *store.Export, request api.PushRequest, report api.Reporter) (api.PushResult, error) {
-	return pushTo(ctx, e, request, nil, nil, report)
+func Push(ctx context.Context, via *image.Transport, e *store.Export, request api.PushRequest, report api.Reporter) (api.PushResult, error) {
+	return pushTo(ctx, via, e, request, nil, nil, report)
 }
 
-func pushTo(ctx context.Context, e *store.Export, request api.PushRequest, cluster *Repository, last func() error, report api.Reporter) (api.PushResult, error) {
+func pushTo(ctx context.Context, via *image.Transport, e *store.Export, request api.PushRequest, cluster *Repository, last func() error, report api.Reporter) (api.PushResult, error) {
 	ref, err := ParseReference(request.Target)
 	if err != nil {
 		return api.PushResult{}, err
@@ -45,7 +45,8 @@ func pushTo(ctx context.Context, e *store.Export, request api.PushRequest, clust
 	if err := checkNotes(request.PackNotes); err != nil {
 		return api.PushResult{}, err
 	}
-	options, err := image.RegistryOptions(ctx, ref, request.RegistryAuth)
+	ref = via.Reference(ref)
+	options, err := via.Options(ctx, ref, request.RegistryAuth)
 	if err != nil {
 		return api.PushResult{}, err
 	}

@@ -25,11 +25,11 @@ import (
 var anonymous = new(api.RegistryAuth)
 
 func (h host) push(t testing.TB, tag, target string, login *api.RegistryAuth) (api.PushResult, error) {
-	return Push(t.Context(), h.export(t, tag), api.PushRequest{Target: target, RegistryAuth: login}, nil)
+	return Push(t.Context(), nil, h.export(t, tag), api.PushRequest{Target: target, RegistryAuth: login}, nil)
 }
 
 func (h host) pull(t *testing.T, source string, login *api.RegistryAuth) error {
-	_, err := Pull(t.Context(), source, login, h.as(""), nil)
+	_, err := Pull(t.Context(), nil, source, login, h.as(""), nil)
 	return err
 }
 
@@ -103,7 +103,7 @@ func TestAPullReusesOnlySoundBlobsOfItsTenant(t *testing.T) {
 	h.add(t, "a", "", 1)
 	_, err := h.push(t, "a", r.Host+"/snap", anonymous)
 	must(t, err)
-	_, err = Pull(t.Context(), r.Host+"/snap", anonymous, Destination{Store: h.Store, Tenant: "other"}, nil)
+	_, err = Pull(t.Context(), nil, r.Host+"/snap", anonymous, Destination{Store: h.Store, Tenant: "other"}, nil)
 	must(t, err)
 	if got := r.Downloads(); got != 9 {
 		t.Errorf("another tenant made %d downloads, want all 9", got)
@@ -215,7 +215,7 @@ func TestAPullOfATakenTagFetchesNoLayer(t *testing.T) {
 	if wantError(t, to.pull(t, r.Host+"/snap", anonymous), api.CodeConflict, "exists"); r.Downloads() > 1 {
 		t.Error("layers were fetched")
 	}
-	_, err = Pull(t.Context(), r.Host+"/snap", anonymous, Destination{Store: to.Store, Tenant: store.DefaultTenant, ImportOptions: api.ImportOptions{Replace: true}}, nil)
+	_, err = Pull(t.Context(), nil, r.Host+"/snap", anonymous, Destination{Store: to.Store, Tenant: store.DefaultTenant, ImportOptions: api.ImportOptions{Replace: true}}, nil)
 	must(t, err)
 	to.wantSame(t, "a", from, "a")
 }

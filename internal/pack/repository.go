@@ -46,6 +46,7 @@ const (
 // trusted. A key with no tenant is that of a sandbox on its way between nodes.
 type Repository struct {
 	name  name.Repository
+	via   *image.Transport
 	login atomic.Pointer[api.RegistryAuth]
 
 	heads      turns.Fresh[store.Key, *Entry]
@@ -67,12 +68,12 @@ type Entry struct {
 }
 
 // OpenRepository makes no call. Until SetLogin it is anonymous.
-func OpenRepository(text string) (*Repository, error) {
+func OpenRepository(via *image.Transport, text string) (*Repository, error) {
 	ref, err := ParseReference(text)
 	if last := text[strings.LastIndexByte(text, '/')+1:]; err != nil || strings.ContainsAny(last, ":@") {
 		return nil, api.Errorf(api.CodeInvalid, "that is not a repository: give HOST/REPOSITORY with no tag, such as registry.example.com/team/forkd")
 	}
-	r := &Repository{name: ref.Context()}
+	r := &Repository{name: via.Reference(ref).Context(), via: via}
 	r.entries.Size, r.layers.Size = 1<<13, 1<<15
 	r.login.Store(new(api.RegistryAuth))
 	return r, nil
@@ -105,7 +106,7 @@ func (r *Repository) reader(ctx context.Context) (*remote.Puller, error) {
 	if r.puller != nil {
 		return r.puller, nil
 	}
-	options, err := image.RegistryOptions(ctx, r.name.Tag("any"), r.login.Load())
+	options, err := r.via.Options(ctx, r.name.Tag("any"), r.login.Load())
 	if err == nil {
 		r.puller, err = remote.NewPuller(options...)
 	}
@@ -251,7 +252,7 @@ func (r *Repository) Push(ctx context.Context, e *store.Export, replace bool) (a
 	if err := free(); err != nil {
 		return "", err
 	}
-	result, err := pushTo(ctx, e, api.PushRequest{Target: r.tag(e.Key).Name(), RegistryAuth: r.login.Load()}, r, free, nil)
+	result, err := pushTo(ctx, r.via, e, api.PushRequest{Target: r.tag(e.Key).Name(), RegistryAuth: r.login.Load()}, r, free, nil)
 	if err != nil {
 		for _, b := range e.Blobs { // another release may have compressed them otherwise
 			r.layers.Delete(b.Digest)
@@ -264,7 +265,7 @@ func (r *Repository) Push(ctx context.Context, e *store.Export, replace bool) (a
 // Pull fetches the blobs of an artifact that the store lacks, each only once
 // however many pulls need it.
 func (r *Repository) Pull(ctx context.Context, artifact string, to Destination) error {
-	_, err := pullFrom(ctx, r.name.Digest(artifact).Name(), r.login.Load(), to, r, nil)
+	_, err := pullFrom(ctx, r.via, r.name.Digest(artifact).Name(), r.login.Load(), to, r, nil)
 	return r.failed(err)
 }
 
@@ -282,7 +283,7 @@ func (r *Repository) Remove(ctx context.Context, k store.Key) error {
 
 // putEmpty points a tag at an artifact that is like no other, and returns its digest.
 func (r *Repository) putEmpty(ctx context.Context, tag name.Tag) (*remote.Pusher, string, error) {
-	options, err := image.RegistryOptions(ctx, tag, r.login.Load())
+	options, err := r.via.Options(ctx, tag, r.login.Load())
 	if err != nil {
 		return nil, "", err
 	}

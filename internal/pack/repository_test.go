@@ -19,7 +19,7 @@ func TestARepositoryRemovesOneKeyEvenIfItCannotDelete(t *testing.T) {
 		}
 	}
 	registry, ctx := packtest.StartRegistry(t, api.RegistryAuth{}), t.Context()
-	r, err := OpenRepository(registry.Host + "/forkd")
+	r, err := OpenRepository(nil, registry.Host+"/forkd")
 	must(err)
 	s, err := store.Open(t.TempDir())
 	must(err)
@@ -74,7 +74,7 @@ func TestARepositoryRemovesOneKeyEvenIfItCannotDelete(t *testing.T) {
 
 func TestARepositoryHasAHostAndNoTag(t *testing.T) {
 	for _, text := range []string{"", "forkd", "team/forkd", "example.com/forkd:v1", "example.com/forkd@sha256:00", "https://example.com/forkd"} {
-		if _, err := OpenRepository(text); api.CodeOf(err) != api.CodeInvalid {
+		if _, err := OpenRepository(nil, text); api.CodeOf(err) != api.CodeInvalid {
 			t.Errorf("%q gave %v", text, err)
 		}
 	}

@@ -161,6 +161,7 @@ func (m *Manager) rootDisk(ctx context.Context, r *recipe, report api.Reporter) 
 		}
 	}
 	source.Extra, source.SizeMiB, source.Auth = slices.Concat(source.Extra, r.Extra), r.SizeMiB, r.RegistryAuth
+	source.Transport = m.config.Registries
 	disk, err := image.Build(ctx, r.imageCache, source, report)
 	if err != nil {
 		return nil, err

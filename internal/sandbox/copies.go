@@ -27,7 +27,7 @@ func (m *Manager) repository(ctx context.Context) (*pack.Repository, error) {
 	}
 	known, ok := m.node.repositories.Load(h.Registry.Repository)
 	if !ok {
-		opened, err := pack.OpenRepository(h.Registry.Repository)
+		opened, err := pack.OpenRepository(m.config.Registries, h.Registry.Repository)
 		if err != nil {
 			return nil, err
 		}

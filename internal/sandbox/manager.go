@@ -17,6 +17,7 @@ import (
 	"github.com/forkd-go/forkd/internal/durable"
 	"github.com/forkd-go/forkd/internal/home"
 	"github.com/forkd-go/forkd/internal/hop"
+	"github.com/forkd-go/forkd/internal/image"
 	"github.com/forkd-go/forkd/internal/network"
 	"github.com/forkd-go/forkd/internal/runner/cgroup"
 	"github.com/forkd-go/forkd/internal/sandbox/machine"
@@ -44,6 +45,8 @@ type Config struct {
 	Ephemeral bool
 	// DNS lists name servers to ask in place of the host's.
 	DNS []string
+	// Registries carries all requests to OCI registries. It may be nil.
+	Registries *image.Transport
 	// APIPorts are closed to guests.
 	APIPorts []uint16
 	// CgroupParent, if set, is the cgroup beneath which every machine gets one.

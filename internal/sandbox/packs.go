@@ -44,7 +44,7 @@ func (m *Manager) Push(ctx context.Context, tenant, tag string, request api.Push
 		return api.PushResult{}, err
 	}
 	defer e.Close()
-	return pack.Push(ctx, e, request, report)
+	return pack.Push(ctx, m.config.Registries, e, request, report)
 }
 
 func (m *Manager) destination(ctx context.Context, tenant string, options api.ImportOptions) pack.Destination {
@@ -95,7 +95,7 @@ func (m *Manager) Pull(ctx context.Context, tenant string, request api.PullReque
 	}
 	defer done()
 	to := m.destination(ctx, tenant, request.ImportOptions)
-	arrived, err := pack.Pull(ctx, request.Source, auth, to, report)
+	arrived, err := pack.Pull(ctx, m.config.Registries, request.Source, auth, to, report)
 	if err != nil {
 		return api.Snapshot{}, err
 	}

@@ -30,36 +30,37 @@ func TestTheChartRefusesMistakes(t *testing.T) {
 	_, err := helm(t, "lint", "--strict", "--kube-version", "1.30.0", "--set", required, chart)
 	check(t, err)
 	for value, want := range map[string]string{
-		"image.repository=":                                      "set image.repository",
-		"image.repository=images.example.com/forkd:v1":           "repository",
-		"image.tag=":                                             "set image.tag",
-		"registry.repository=":                                   "set registry.repository",
-		"registry.repository=https://r.example.com/a":            "repository",
-		"registry.repository=r.example.com/a:v1":                 "repository",
-		"registry.repository=team/snapshots":                     "repository",
-		"registry.username=a":                                    "password",
-		"registry.password=a":                                    "password",
-		"registry.ca=/etc/ssl/ca.pem":                            "BEGIN CERTIFICATE",
-		"tenant.a.images=true":                                   "tenant",
-		"tenants.default.images=true":                            "default",
-		"tenants.a.images=true":                                  "no login",
-		"tenants.a/b.images=true":                                "a/b",
-		"tenants.a.maxSandboxes=1":                               "maxSandboxes",
-		"tenants.a.max_sandboxes=-1":                             "max_sandboxes",
-		"tenants.a.share={py-[}":                                 "share",
-		"tls.nodes=yes":                                          "nodes",
-		"tls.extraAddresses={forkd.example.com}":                 "extraAddresses",
-		"node.hostPath=data":                                     "hostPath",
-		"node.hostPath=/":                                        "hostPath",
-		"node.kvmResource=/dev/kvm":                              "kvmResource",
-		"node.capabilities={CAP_KILL}":                           "capabilities",
-		"node.settings.engine=xen":                               "engine",
-		"node.settings.listen=:80":                               "listen",
-		"node.settings.stall_timeout=10":                         "stall_timeout",
-		"node.updateStrategy.rollingUpdate.maxSurge=1":           "maxSurge", // two daemons can't share a home
-		"gateway.replicas=0":                                     "replicas",
-		"gateway.service.port=70000":                             "port",
-		"gateway.extraEnv[0].name=A,gateway.extraEnv[0].value=1": "value",
+		"image.repository=":                                                 "set image.repository",
+		"image.repository=images.example.com/forkd:v1":                      "repository",
+		"image.tag=":                                                        "set image.tag",
+		"registry.repository=":                                              "set registry.repository",
+		"registry.repository=https://r.example.com/a":                       "repository",
+		"registry.repository=r.example.com/a:v1":                            "repository",
+		"registry.repository=team/snapshots":                                "repository",
+		"registry.username=a":                                               "password",
+		"registry.password=a":                                               "password",
+		"registry.ca=/etc/ssl/ca.pem":                                       "BEGIN CERTIFICATE",
+		"registry.insecureHosts={http://r.example.com}":                     "insecureHosts",
+		"tenant.a.images=true":                                              "tenant",
+		"tenants.default.images=true":                                       "default",
+		"tenants.a.images=true":                                             "no login",
+		"tenants.a/b.images=true":                                           "a/b",
+		"tenants.a.maxSandboxes=1":                                          "maxSandboxes",
+		"tenants.a.max_sandboxes=-1":                                        "max_sandboxes",
+		"tenants.a.share={py-[}":                                            "share",
+		"tls.nodes=yes":                                                     "nodes",
+		"tls.extraAddresses={forkd.example.com}":                            "extraAddresses",
+		"node.hostPath=data":                                                "hostPath",
+		"node.hostPath=/":                                                   "hostPath",
+		"node.kvmResource=/dev/kvm":                                         "kvmResource",
+		"node.capabilities={CAP_KILL}":                                      "capabilities",
+		"node.settings.engine=xen":                                          "engine",
+		"node.settings.listen=:80":                                          "listen",
+		"node.settings.stall_timeout=10":                                    "stall_timeout",
+		"node.updateStrategy.rollingUpdate.maxSurge=1":                      "maxSurge", // two daemons can't share a home
+		"gateway.replicas=0":                                                "replicas",
+		"gateway.service.port=70000":                                        "port",
+		"gateway.extraEnv[0].name=A,gateway.extraEnv[0].value=1":            "value",
 		"registry.username=a,registry.password=b,registry.existingSecret=c": "existingSecret",
 	} {
 		if out, err := helm(t, "template", "forkd", chart, "--kube-version", "1.30.0", "--set", required, "--set", value); err == nil || !strings.Contains(out, want) {
@@ -91,7 +92,7 @@ func TestTheSchemaKnowsEverySetting(t *testing.T) {
 		equal(t, "the keys", fmt.Sprint(offered), fmt.Sprint(slices.Sorted(maps.Keys(got))))
 	}
 	compare(parse(parse(top["node"]).Properties["settings"]), settings,
-		"allow_path", "any_port", "ephemeral", "listen", "node_name", "suspend_on_stop", "tenants", "tls_cert", "tls_key", "token_file")
+		"allow_path", "any_port", "ephemeral", "insecure_registry", "listen", "node_name", "suspend_on_stop", "tenants", "tls_cert", "tls_key", "token_file")
 	compare(parse(parse(top["tenants"]).AdditionalProperties), settings["tenants"].(map[string]any)["a"].(map[string]any), "allow_path", "token_file")
 }
 

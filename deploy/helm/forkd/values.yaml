@@ -19,6 +19,9 @@ registry:
   existingSecret: ""
   # PEM, for a registry whose certificate no public authority has signed.
   ca: ""
+  # Each HOST or HOST:PORT that nodes and gateways may call with plain HTTP, for this
+  # repository or for images. Logins and guests' memory then cross the network unencrypted.
+  insecureHosts: []
 
 tokens:
   # A Secret with the key token, and token.NAME for each tenant. Without one,

@@ -58,8 +58,12 @@ imagePullSecrets:
 {{- end }}
 {{- end -}}
 
-{{- define "forkd.authorities" -}}
-{{- if .Values.registry.ca -}}
+{{/* The variables that say how both kinds of pod call registries. */}}
+{{- define "forkd.registries" -}}
+{{- with .Values.registry.insecureHosts }}
+- {name: FORKD_INSECURE_REGISTRY, value: {{ join "," . | quote }}}
+{{- end }}
+{{- if .Values.registry.ca }}
 - {name: SSL_CERT_DIR, value: "/etc/ssl/certs:/etc/forkd/authorities"}
 {{- end }}
 {{- end -}}

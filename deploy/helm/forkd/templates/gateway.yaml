@@ -62,7 +62,7 @@ spec:
             {{- if .Values.tls.nodes }}
             - {name: FORKD_CA_FILE, value: /etc/forkd/tls/ca.crt}
             {{- end }}
-            {{- include "forkd.authorities" . | nindent 12 }}
+            {{- include "forkd.registries" . | trim | nindent 12 }}
             {{- range $key, $value := pick ($.Values.node.settings | default dict) "log_format" "log_level" "e2b_template" }}
             - {name: FORKD_{{ upper $key }}, value: {{ quote $value }}}
             {{- end }}

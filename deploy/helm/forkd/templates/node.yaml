@@ -47,7 +47,7 @@ spec:
             # The kubelet makes a host path that all can read. The daemon makes these two private.
             - {name: FORKD_HOME, value: /var/lib/forkd/home}
             - {name: FORKD_CACHE, value: /var/lib/forkd/cache}
-            {{- include "forkd.authorities" . | nindent 12 }}
+            {{- include "forkd.registries" . | trim | nindent 12 }}
             {{- range $key, $value := $node.settings }}
             - name: FORKD_{{ upper $key }}
               {{- if kindIs "slice" $value }}
