@@ -10,6 +10,7 @@ import (
 
 	"github.com/forkd-go/forkd/internal/budget"
 	"github.com/forkd-go/forkd/internal/relay"
+	"github.com/forkd-go/forkd/internal/turns"
 )
 
 // Config is what a Handler needs.
@@ -32,6 +33,9 @@ type Handler struct {
 	sealer sealer
 	gate   budget.Gate
 	mux    *http.ServeMux
+	// deadlines is locked by sandbox id while a deadline is changed, since the
+	// new one may depend on the old.
+	deadlines turns.Keys[string]
 }
 
 // New returns a Handler.

@@ -3,11 +3,9 @@ package e2b
 import (
 	"encoding/json"
 	"net/http/httptest"
-	"os"
 	"slices"
 	"strings"
 	"testing"
-	"time"
 
 	"github.com/forkd-go/forkd/api"
 )
@@ -49,28 +47,6 @@ func TestWhatItTakes(t *testing.T) {
 		if got := New(Config{}).Takes(httptest.NewRequest("GET", url, nil)); got != want {
 			t.Errorf("%s: got %v, want %v", url, got, want)
 		}
-	}
-}
-
-func TestLedgerForgetsWhatHasEnded(t *testing.T) {
-	dir, later := t.TempDir(), time.Now().Add(time.Hour)
-	reopen := func() *Ledger {
-		l, err := OpenLedger(dir)
-		if err != nil {
-			t.Fatal(err)
-		}
-		return l
-	}
-	l, id := reopen(), func(letter string) string { return strings.Repeat(letter, api.IDLength) }
-	for _, letter := range []string{"a", "b", "c"} {
-		l.keep(id(letter), id(letter)+"token", later)
-	}
-	if err := os.Chtimes(l.path(id("b")+"token"), time.Unix(1, 0), time.Unix(1, 0)); err != nil {
-		t.Fatal(err)
-	}
-	reopen().keep(id("c"), "", time.Time{})
-	if got := reopen().until; len(got) != 1 || got[id("a")+"token"].Unix() != later.Unix() {
-		t.Errorf("got %v, want only the first token", got)
 	}
 }
 

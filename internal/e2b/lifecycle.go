@@ -78,11 +78,28 @@ func resume(ctx context.Context, s *client.Sandbox, secs int64) (api.Sandbox, er
 	return s.Resume(ctx)
 }
 
-func (c call) connect(r struct {
+type connectRequest struct {
 	size
 	lifetime
 	Memory *bool
-}) (any, error) {
+}
+
+func (c call) connect(r connectRequest) (any, error) {
+	info, secs, err := c.prolong(r)
+	if err != nil {
+		return nil, err
+	}
+	return c.ready(c.sandbox, info, secs)
+}
+
+// prolong resumes the sandbox if it is paused, and extends its timeout to that of
+// the request if that is longer. It also returns the seconds to give to ready.
+func (c call) prolong(r connectRequest) (api.Sandbox, int64, error) {
+	unlock, err := c.deadlines.Lock(c.ctx, c.sandbox.ID)
+	if err != nil {
+		return api.Sandbox{}, 0, err
+	}
+	defer unlock()
 	secs, errSecs := r.seconds()
 	info, err := alive(c.ctx, c.sandbox)
 	if err = cmp.Or(err, errSecs, keepsMemory(r.Memory)); err == nil {
@@ -93,18 +110,14 @@ func (c call) connect(r struct {
 	switch later := expireIn(secs); {
 	case err != nil:
 	case paused && timed:
-		if info, err = resume(c.ctx, c.sandbox, secs); err == nil {
-			return c.ready(c.sandbox, info, secs)
-		}
+		info, err = resume(c.ctx, c.sandbox, secs)
+		return info, secs, err
 	case paused:
 		info, err = c.sandbox.Resume(c.ctx)
 	case timed && *later.DeadlineUnix > info.DeadlineUnix:
 		info, err = c.sandbox.Update(c.ctx, later)
 	}
-	if err != nil {
-		return nil, err
-	}
-	return c.ready(c.sandbox, info, startingSecs)
+	return info, startingSecs, err
 }
 
 func (c call) setTimeout(r lifetime) (any, error) {
@@ -112,6 +125,11 @@ func (c call) setTimeout(r lifetime) (any, error) {
 	if err != nil {
 		return nil, err
 	}
+	unlock, err := c.deadlines.Lock(c.ctx, c.sandbox.ID)
+	if err != nil {
+		return nil, err
+	}
+	defer unlock()
 	info, err := c.sandbox.Update(c.ctx, expireIn(secs))
 	if err == nil {
 		c.config.Ledger.keep(info.ID, "", lastUse(info))
@@ -144,7 +162,7 @@ func (c call) pause(r struct {
 func (c call) kill(struct{}) (any, error) {
 	err := c.sandbox.Kill(c.ctx)
 	if err == nil {
-		c.config.Ledger.keep(c.sandbox.ID, "", time.Time{})
+		c.config.Ledger.forget(c.sandbox.ID)
 	}
 	return nil, err
 }
