@@ -3,6 +3,7 @@ package daemon
 import (
 	"errors"
 	"fmt"
+	"net/netip"
 	"os"
 	"strings"
 	"time"
@@ -12,6 +13,7 @@ import (
 	"github.com/forkd-go/forkd/internal/config"
 	"github.com/forkd-go/forkd/internal/engine/engines"
 	"github.com/forkd-go/forkd/internal/image"
+	"github.com/forkd-go/forkd/internal/network"
 	"github.com/forkd-go/forkd/internal/sandbox"
 	"github.com/forkd-go/forkd/internal/server"
 )
@@ -48,6 +50,10 @@ type Options struct {
 	E2BTemplate     string // empty means defaultE2BTemplate
 	// InsecureRegistries are the hosts, besides loopback, that may be called with plain HTTP.
 	InsecureRegistries []string
+	// PrivateRanges are public addresses that are closed to guests, as private ones are.
+	PrivateRanges []string
+	// DetectClusterRanges adds those of the Kubernetes cluster that the daemon runs in.
+	DetectClusterRanges bool
 
 	MaxSandboxes int
 	Work         sandbox.Limits
@@ -71,6 +77,8 @@ func (o *Options) AddFlags(flags *pflag.FlagSet) {
 	flags.StringVar(&o.AuditLog, "audit-log", "", "append a JSON line for each request and change to this `file`; "+noAudit+" for none (default $FORKD_HOME/audit.log)")
 	flags.StringArrayVar(&o.AllowPaths, "allow-path", nil, "let the operator's remote calls name the host's files under this `folder`; repeatable")
 	flags.StringSliceVar(&o.DNS, "dns", nil, "a name server for guests, as `ADDRESS[:PORT]`; repeatable (default the host's)")
+	flags.StringSliceVar(&o.PrivateRanges, "private-range", nil, "close this `CIDR` to guests, as private addresses are; repeatable")
+	flags.BoolVar(&o.DetectClusterRanges, "detect-cluster-ranges", true, "in a Kubernetes pod, also close an estimate of the cluster's service and pod ranges")
 	addInsecureRegistryFlag(flags, &o.InsecureRegistries)
 	flags.StringVar(&o.CgroupParent, "cgroup-parent", "", "give every sandbox a cgroup beneath this `path`, such as /forkd (default: only those with limits, beneath the daemon's own)")
 	flags.IntVar(&o.Spares, "spares", DefaultSpares, "how many processes, each with an empty VM, wait for the next forks")
@@ -109,5 +117,21 @@ func (o Options) Check() error {
 	if _, err := image.NewTransport(nil, o.InsecureRegistries); err != nil {
 		return err
 	}
+	if _, err := o.privateRanges(); err != nil {
+		return err
+	}
 	return checkE2BTemplate(o)
+}
+
+// privateRanges returns the ranges that were given, and then those that were detected.
+func (o Options) privateRanges() ([]netip.Prefix, error) {
+	ranges, err := network.ParseRanges(o.PrivateRanges)
+	if err != nil {
+		return nil, fmt.Errorf("--private-range: %w", err)
+	}
+	if !o.DetectClusterRanges {
+		return ranges, nil
+	}
+	detected, err := network.ClusterRanges()
+	return append(ranges, detected...), err
 }

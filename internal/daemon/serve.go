@@ -54,6 +54,10 @@ func Serve(ctx context.Context, h home.Home, o Options) error {
 	if err != nil {
 		return err
 	}
+	privateRanges, err := o.privateRanges()
+	if err != nil {
+		return err
+	}
 	lock, err := h.Lock()
 	if err != nil {
 		return err
@@ -87,7 +91,8 @@ func Serve(ctx context.Context, h home.Home, o Options) error {
 	manager, err := sandbox.Open(ctx, sandbox.Config{
 		Home: h, CacheDir: cache, Programs: filepath.Dir(self), Engine: o.Engine, NodeName: cmp.Or(o.NodeName, hostName),
 		NoEmulation: exposed, MaxSandboxes: o.MaxSandboxes, Limits: o.Work, Spares: o.Spares, Ephemeral: o.Ephemeral,
-		DNS: o.DNS, Registries: registries, APIPorts: ports, CgroupParent: o.CgroupParent, Probes: o.Probes, Metrics: rest.Metrics,
+		DNS: o.DNS, PrivateRanges: privateRanges, Registries: registries,
+		APIPorts: ports, CgroupParent: o.CgroupParent, Probes: o.Probes, Metrics: rest.Metrics,
 		Tenants: func() tenant.Table { return rest.Access().Tenants },
 		Observe: func(tenant string, c api.Change) {
 			rest.Audit.Write(audit.Entry{Tenant: tenant, Change: c.Kind, Cause: c.Cause, ID: c.ID, Tag: c.Tag})
@@ -121,6 +126,9 @@ func Serve(ctx context.Context, h home.Home, o Options) error {
 		return err
 	}
 	slog.Info("serving", "url", cmp.Or(local.TLSURL, local.URL), "home", h, "token_file", o.TokenFile, "engine", o.Engine)
+	if len(privateRanges) > 0 {
+		slog.Info("these ranges count as private for guests", "ranges", privateRanges)
+	}
 	if o.Ready != nil {
 		o.Ready(local.URL, token)
 	}

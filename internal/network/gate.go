@@ -53,7 +53,7 @@ func (g *Gate) Denials() []api.Denial {
 // judge returns the address to dial for the one that the guest named, or else
 // the reason not to.
 func (g *Gate) judge(protocol string, to netip.AddrPort) (dial netip.AddrPort, reason string) {
-	z, onHost := zoneOf(to.Addr()), to.Addr() == hostAlias
+	z, onHost := g.policy.zoneOf(to.Addr()), to.Addr() == hostAlias
 	if z.reach != never && g.host.owns(to.Addr()) {
 		z, onHost = hostZone(to.Addr()), true
 	}

@@ -23,6 +23,27 @@ type Policy struct {
 	rules []rule
 
 	onlyPublic bool
+	private    []netip.Prefix
+}
+
+// WithPrivateRanges returns the policy with public ranges that count as private.
+func (p Policy) WithPrivateRanges(ranges []netip.Prefix) Policy {
+	p.private = ranges
+	return p
+}
+
+// zoneOf is like the function of that name, but knows the policy's private ranges.
+func (p Policy) zoneOf(addr netip.Addr) zone {
+	z := zoneOf(addr)
+	if z.reach != open {
+		return z
+	}
+	for _, prefix := range p.private {
+		if prefix.Contains(addr) {
+			return zone{prefix, byName, "an address in the private range " + prefix.String()}
+		}
+	}
+	return z
 }
 
 // OnlyPublic returns the policy with entries that open nothing but public addresses.
@@ -34,7 +55,7 @@ func (p Policy) OnlyPublic() Policy {
 // NamesPrivate reports whether an entry is plainly for addresses that aren't public.
 func (p Policy) NamesPrivate() bool {
 	return slices.ContainsFunc(p.rules, func(r rule) bool {
-		z := zoneOf(r.prefix.Addr())
+		z := p.zoneOf(r.prefix.Addr())
 		return r.name == api.HostName || (r.name == "" && z.reach != open && r.prefix.Bits() >= z.prefix.Bits())
 	})
 }

@@ -7,6 +7,7 @@ import (
 	"context"
 	"errors"
 	"maps"
+	"net/netip"
 	"runtime"
 	"slices"
 	"sync"
@@ -47,6 +48,8 @@ type Config struct {
 	DNS []string
 	// Registries carries all requests to OCI registries. It may be nil.
 	Registries *image.Transport
+	// PrivateRanges are public addresses that guests' policies treat as private.
+	PrivateRanges []netip.Prefix
 	// APIPorts are closed to guests.
 	APIPorts []uint16
 	// CgroupParent, if set, is the cgroup beneath which every machine gets one.

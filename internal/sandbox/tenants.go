@@ -119,10 +119,13 @@ func (m *Manager) admitRecipe(name string, r *recipe) (err error) {
 func (m *Manager) checkNetwork(name string, n *api.Network) error {
 	t := m.tenant(name)
 	policy, err := network.NewPolicy(n)
+	policy = policy.WithPrivateRanges(m.config.PrivateRanges)
 	return cmp.Or(err, needsRight(t, t.PrivateNetwork || !policy.NamesPrivate(), "private_network", "allow addresses that aren't public"))
 }
 
+// confine adds the operator's rules to a policy. Every gate's policy must pass through it.
 func (m *Manager) confine(name string, p network.Policy) network.Policy {
+	p = p.WithPrivateRanges(m.config.PrivateRanges)
 	if m.tenant(name).PrivateNetwork {
 		return p
 	}

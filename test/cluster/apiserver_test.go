@@ -37,12 +37,27 @@ type apiServer struct {
 	addresses      int // how many pods have had one
 }
 
+// criticalPodsNeedAQuota configures admission as GKE does.
+const criticalPodsNeedAQuota = `
+apiVersion: apiserver.config.k8s.io/v1
+kind: AdmissionConfiguration
+plugins:
+  - name: ResourceQuota
+    configuration:
+      apiVersion: apiserver.config.k8s.io/v1
+      kind: ResourceQuotaConfiguration
+      limitedResources:
+        - resource: pods
+          matchScopes: [{scopeName: PriorityClass, operator: In, values: [system-node-critical, system-cluster-critical]}]
+`
+
 func startAPIServer(t *testing.T) *apiServer {
 	s := &apiServer{dir: t.TempDir(), admin: rand.Text()}
 	key, err := rsa.GenerateKey(rand.Reader, 2048)
 	check(t, err)
 	writeFile(t, s.dir+"/accounts.key", string(pem.EncodeToMemory(&pem.Block{Type: "RSA PRIVATE KEY", Bytes: x509.MarshalPKCS1PrivateKey(key)})))
 	writeFile(t, s.dir+"/tokens.csv", s.admin+",admin,admin,system:masters\n")
+	writeFile(t, s.dir+"/admission.yaml", criticalPodsNeedAQuota)
 	start(t, "etcd", exec.Command("etcd", "--data-dir", s.dir+"/etcd",
 		"--listen-client-urls", "http://127.0.0.1:2379", "--advertise-client-urls", "http://127.0.0.1:2379", "--listen-peer-urls", "http://127.0.0.1:2380"))
 	s.start(t)
@@ -54,6 +69,7 @@ func (s *apiServer) start(t *testing.T) {
 		"--bind-address="+apiHost, "--secure-port="+apiPort, "--advertise-address="+podNet+"1", "--endpoint-reconciler-type=none",
 		"--cert-dir="+s.dir, "--token-auth-file="+s.dir+"/tokens.csv", "--authorization-mode=RBAC", "--allow-privileged",
 		"--service-account-key-file="+s.dir+"/accounts.key", "--service-account-signing-key-file="+s.dir+"/accounts.key",
+		"--admission-control-config-file="+s.dir+"/admission.yaml",
 		"--service-account-issuer="+apiURL, "--service-cluster-ip-range="+serviceNet+"0/24"))
 	s.await(t, "the API server is ready", func() bool {
 		ca, _ := os.ReadFile(s.dir + "/apiserver.crt") // it makes this as it starts
@@ -188,4 +204,16 @@ func (n namespace) install(t *testing.T, values ...string) {
 	}
 	_, err := helm(t, args...)
 	check(t, err)
+	n.activateQuotas(t)
+}
+
+// activateQuotas does the quota controller's part. A quota without a status admits no pod.
+func (n namespace) activateQuotas(t *testing.T) {
+	t.Helper()
+	for _, quota := range get[corev1.ResourceQuotaList](t, n, "resourcequotas", "").Items {
+		if quota.Status.Hard == nil {
+			quota.Status = corev1.ResourceQuotaStatus{Hard: quota.Spec.Hard, Used: corev1.ResourceList{corev1.ResourcePods: {}}}
+			call[any](t, n.server, n.server.admin, http.MethodPut, n.path("resourcequotas")+"/"+quota.Name+"/status", quota)
+		}
+	}
 }

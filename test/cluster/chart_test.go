@@ -41,6 +41,7 @@ func TestTheChartRefusesMistakes(t *testing.T) {
 		"registry.password=a":                                               "password",
 		"registry.ca=/etc/ssl/ca.pem":                                       "BEGIN CERTIFICATE",
 		"registry.insecureHosts={http://r.example.com}":                     "insecureHosts",
+		"clusterRanges.extra={203.0.113.0/33}":                              "extra",
 		"tenant.a.images=true":                                              "tenant",
 		"tenants.default.images=true":                                       "default",
 		"tenants.a.images=true":                                             "no login",
@@ -92,7 +93,8 @@ func TestTheSchemaKnowsEverySetting(t *testing.T) {
 		equal(t, "the keys", fmt.Sprint(offered), fmt.Sprint(slices.Sorted(maps.Keys(got))))
 	}
 	compare(parse(parse(top["node"]).Properties["settings"]), settings,
-		"allow_path", "any_port", "ephemeral", "insecure_registry", "listen", "node_name", "suspend_on_stop", "tenants", "tls_cert", "tls_key", "token_file")
+		"allow_path", "any_port", "detect_cluster_ranges", "ephemeral", "insecure_registry", "listen", "node_name", "private_range",
+		"suspend_on_stop", "tenants", "tls_cert", "tls_key", "token_file")
 	compare(parse(parse(top["tenants"]).AdditionalProperties), settings["tenants"].(map[string]any)["a"].(map[string]any), "allow_path", "token_file")
 }
 
@@ -124,8 +126,12 @@ func TestChart(t *testing.T) {
 		check(t, err)
 		equal(t, "the home's mode", info.Mode().Perm(), 0o700)
 	})
+	t.Run("the kubelet evicts the node's pod last", func(t *testing.T) { testEviction(t, s) })
+	t.Run("a registry without TLS must be listed", func(t *testing.T) { testInsecureRegistry(t, s) })
 	t.Run("secrets of one's own, and no TLS", func(t *testing.T) { testOwnSecrets(t, s) })
 	t.Run("an upgrade keeps secrets and pods", func(t *testing.T) { testUpgrade(t, s) })
+	// After this one, a new service may get an address that no test can listen on.
+	t.Run("the cluster's ranges are closed to guests", func(t *testing.T) { testClusterRanges(t, s) })
 	t.Run("the nodes are followed", func(t *testing.T) { testDiscovery(t, s) }) // last: it restarts the API server
 }
 

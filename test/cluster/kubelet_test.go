@@ -25,6 +25,9 @@ import (
 	"github.com/forkd-go/forkd/test/testenv"
 )
 
+// machineAddresses are what every pod is told of its machine. Nothing calls them.
+const machineAddresses = "203.0.113.200,2001:db8::200"
+
 // A machine stands for a Kubernetes node.
 type machine struct {
 	name string
@@ -194,7 +197,7 @@ func (p *pod) filesOf(t *testing.T, source corev1.VolumeProjection) map[string]s
 }
 
 func (p *pod) field(t *testing.T, field *corev1.ObjectFieldSelector) string {
-	value, ok := map[string]string{"spec.nodeName": p.Spec.NodeName, "metadata.namespace": p.Namespace}[field.FieldPath]
+	value, ok := map[string]string{"spec.nodeName": p.Spec.NodeName, "metadata.namespace": p.Namespace, "status.hostIPs": machineAddresses}[field.FieldPath]
 	if !ok {
 		t.Fatalf("these tests don't know the field %s", field.FieldPath)
 	}
@@ -207,9 +210,14 @@ func (p *pod) env(t *testing.T) map[string]string {
 		"KUBERNETES_SERVICE_HOST": apiHost, "KUBERNETES_SERVICE_PORT": apiPort,
 	}
 	for _, variable := range p.container().Env {
-		if env[variable.Name] = variable.Value; variable.ValueFrom != nil {
-			env[variable.Name] = p.field(t, variable.ValueFrom.FieldRef)
+		value := variable.Value
+		if variable.ValueFrom != nil {
+			value = p.field(t, variable.ValueFrom.FieldRef)
 		}
+		for earlier, text := range env {
+			value = strings.ReplaceAll(value, "$("+earlier+")", text)
+		}
+		env[variable.Name] = value
 	}
 	return env
 }

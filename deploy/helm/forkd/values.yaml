@@ -50,6 +50,17 @@ networkPolicy:
   # More NetworkPolicyPeers that may, such as Prometheus.
   extraPeers: []
 
+# Guests can't reach private addresses. These keep them from the cluster's own
+# services and pods where those have public addresses too, as services do on GKE.
+clusterRanges:
+  # Read the ServiceCIDRs and the Nodes' pod ranges at each install and upgrade.
+  # Whoever runs Helm must be allowed to list both.
+  lookup: true
+  # Have each daemon estimate the ranges from its own pod. This needs no rights.
+  detect: true
+  # More CIDRs to close.
+  extra: []
+
 node:
   # Snapshots and suspended sandboxes. Default: /var/lib/forkd-NAMESPACE-RELEASE.
   hostPath: ""
@@ -68,11 +79,14 @@ node:
   # The keys are those of forkd.toml, such as engine or max_sandboxes.
   settings:
     log_format: json
-  # Every sandbox counts as this container's. Request what they will use.
+  # Every sandbox counts as this container's, and the daemon admits only those that fit in
+  # its memory limit. Give memory as a request or as a limit, and the other is set to match.
+  # With neither, both are 2Gi, which is only enough for a trial.
   resources:
-    requests: {cpu: "1", memory: 2Gi}
+    requests: {cpu: "1"}
   extraEnv: []
-  priorityClassName: ""
+  # The kubelet never evicts a pod of this class. An eviction would end all of a node's sandboxes.
+  priorityClassName: system-node-critical
   podAnnotations: {}
   nodeSelector:
     kubernetes.io/os: linux

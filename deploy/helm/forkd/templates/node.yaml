@@ -44,6 +44,11 @@ spec:
           env:
             - name: FORKD_NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            # The machine's addresses aren't the pod's, so the daemon must be told of them.
+            - name: MACHINE_ADDRESSES
+              valueFrom: {fieldRef: {fieldPath: status.hostIPs}}
+            - {name: FORKD_PRIVATE_RANGE, value: {{ list "$(MACHINE_ADDRESSES)" (include "forkd.clusterRanges" .) | compact | join "," | quote }}}
+            - {name: FORKD_DETECT_CLUSTER_RANGES, value: {{ dig "clusterRanges" "detect" true .Values.AsMap | quote }}}
             # The kubelet makes a host path that all can read. The daemon makes these two private.
             - {name: FORKD_HOME, value: /var/lib/forkd/home}
             - {name: FORKD_CACHE, value: /var/lib/forkd/cache}
@@ -89,11 +94,7 @@ spec:
                       forkd drain --until-restart "$FORKD_NODE_NAME" && exit
                     done
           {{- end }}
-          {{- $resources := deepCopy ($node.resources | default dict) }}
-          {{- with $node.kvmResource }}
-          {{- $resources = merge $resources (dict "limits" (dict . 1)) }}
-          {{- end }}
-          resources: {{- toYaml $resources | nindent 12 }}
+          resources: {{- include "forkd.nodeResources" $node | nindent 12 }}
           securityContext:
             # Only root can give each sandbox a user of its own.
             runAsUser: 0
