@@ -25,7 +25,7 @@ func (a *app) fromImageCommand() *cobra.Command {
 		Use:   "from-image IMAGE --tag TAG",
 		Short: "Build a warm snapshot from an image",
 		Long: `Build a warm snapshot from an image. A snapshot that has the tag already is
-replaced once the build has succeeded.
+replaced once the build has succeeded. A branch is replaced only with --replace.
 
 IMAGE is a registry reference, oci:DIR, oci-archive:FILE, docker-archive:FILE,
 docker-daemon:REF, tar:FILE, debootstrap:SUITE, or ` + api.PythonImage + ` for the disk
@@ -42,6 +42,7 @@ that quickstart uses. --copy and --run happen in the order given; then come
 	buildFlags(cmd, &r)
 	machineFlags(cmd, &r)
 	_ = cmd.MarkFlagRequired("tag")
+	replaceBranchFlag(cmd, &r)
 	extraFlag(cmd, &r)
 	cmd.Flags().IntVar(&r.SizeMiB, "size-mib", 0, "the disk's size (default 8192, or more if the image needs it)")
 	cmd.Flags().BoolVar(&r.Entrypoint, "entrypoint", false, "start the image's own entrypoint, and leave it running")
@@ -69,7 +70,7 @@ func (a *app) snapshotCommand() *cobra.Command {
 	cmd.RunE = func(cmd *cobra.Command, args []string) (err error) {
 		branch := flags.Changed("from-sandbox")
 		flags.Visit(func(f *pflag.Flag) {
-			common := slices.Contains([]string{"tag", "from-sandbox", "json"}, f.Name) || cmd.InheritedFlags().Lookup(f.Name) != nil
+			common := slices.Contains([]string{"tag", "from-sandbox", "json", "replace"}, f.Name) || cmd.InheritedFlags().Lookup(f.Name) != nil
 			if !common && branch != (branchFlags.Lookup(f.Name) != nil) {
 				err = fmt.Errorf("--%s %s --from-sandbox", f.Name, map[bool]string{true: "can't go with", false: "needs"}[branch])
 			}
@@ -88,6 +89,7 @@ func (a *app) snapshotCommand() *cobra.Command {
 		if r.Rootfs = cmp.Or(r.Rootfs, os.Getenv("FORKD_ROOTFS")); r.Rootfs == "" || !flags.Changed("tag") {
 			return usage(cmd)
 		}
+		r.Replace = b.Replace
 		return a.buildAndReport(cmd.Context(), r)
 	}
 	return a.reporting(cmd)
@@ -111,11 +113,16 @@ that it had loaded was changed: then it starts again, with the preloaded modules
 		},
 	}
 	buildFlags(cmd, &r)
+	replaceBranchFlag(cmd, &r)
 	cmd.Flags().StringVar(&r.From, "from", "", "the parent `snapshot`")
 	cmd.Flags().Var(cmd.Flags().Lookup("run").Value, "exec", "run a shell `command`, as --run does; repeatable")
 	cmd.Flags().BoolVar(&r.Cold, "cold", false, "boot the parent's disk instead of restoring its memory")
 	_, _ = cmd.MarkFlagRequired("from"), cmd.MarkFlagRequired("tag")
 	return a.reporting(cmd)
+}
+
+func replaceBranchFlag(cmd *cobra.Command, r *api.BuildRequest) {
+	cmd.Flags().BoolVar(&r.Replace, "replace", false, "move the tag even if it names a branch")
 }
 
 func extraFlag(cmd *cobra.Command, r *api.BuildRequest) {
@@ -172,6 +179,11 @@ func (a *app) buildAndReport(ctx context.Context, r api.BuildRequest) error {
 	if err != nil {
 		return err
 	}
+	if !r.Replace && r.From != r.Tag { // a link keeps what its parent has
+		if err := checkNotABranch(ctx, c, r.Tag); err != nil {
+			return err
+		}
+	}
 	if (r.Start != "" || r.Entrypoint) && r.Ready == "" {
 		note("Without --ready, the snapshot is taken as soon as the program has started.")
 	}
@@ -180,6 +192,19 @@ func (a *app) buildAndReport(ctx context.Context, r api.BuildRequest) error {
 		return err
 	}
 	return a.report(snapshot, func() { fmt.Println(snapshot.Tag) })
+}
+
+// checkNotABranch keeps a build from replacing saved work. A snapshot that was
+// built can be built again, but a branch can't.
+func checkNotABranch(ctx context.Context, c *client.Client, tag string) error {
+	existing, err := c.Snapshot(ctx, tag)
+	switch code := api.CodeOf(err); {
+	case code == api.CodeNotFound || code == api.CodeCorrupt || code == api.CodeIncompatible:
+		return nil
+	case err == nil && existing.BranchedFrom != "" && existing.Status != api.SnapshotFailed:
+		return api.Errorf(api.CodeConflict, "snapshot %q is a branch of sandbox %s, and a build would discard what it saved: give another --tag, or --replace", tag, existing.BranchedFrom)
+	}
+	return err
 }
 
 // build adds what only the caller's side knows: its folder and its logins.
