@@ -28,6 +28,8 @@ COPY --from=kernel /kernel /usr/lib/forkd/kernel
 COPY --from=programs /src/bin/ /usr/local/bin/
 COPY LICENSE /usr/share/doc/forkd/
 ENV FORKD_HOME=/var/lib/forkd FORKD_CACHE=/var/cache/forkd
+# Sandboxes can't outlive the container, so a stop suspends them for the next one.
+ENV FORKD_SUSPEND_ON_STOP=true
 EXPOSE 8889
 ENTRYPOINT ["forkd"]
 CMD ["serve", "--listen", "0.0.0.0:8889"]
