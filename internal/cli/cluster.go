@@ -43,7 +43,7 @@ or else from its key in the configuration file (registry).`,
 			switch {
 			case (len(nodes) == 0) == (service == ""):
 				err = errors.New("a gateway finds its nodes in one way: give --node URL for each, or --service NAMESPACE/NAME")
-			case service == "" && (nodeTLS || kubeconfig != ""):
+			case service == "" && (nodeTLS && cmd.Flags().Changed("node-tls") || kubeconfig != ""):
 				err = errors.New("--node-tls and --kubeconfig go with --service: a --node has https in its URL")
 			case service == "":
 				o.Members, err = members.Fixed(nodes)
@@ -63,7 +63,7 @@ or else from its key in the configuration file (registry).`,
 	flags.StringArrayVar(&nodes, "node", nil, "the `URL` of a daemon; repeatable")
 	flags.StringVar(&service, "service", "", "take the daemons from the EndpointSlices of this Kubernetes Service, as `NAMESPACE/NAME`")
 	flags.StringVar(&kubeconfig, "kubeconfig", "", "the `file` that leads to Kubernetes (default the pod's service account)")
-	flags.BoolVar(&nodeTLS, "node-tls", false, "call the Service's daemons with HTTPS")
+	flags.BoolVar(&nodeTLS, "node-tls", true, "call the Service's daemons with HTTPS; =false sends them tokens and the registry's login unencrypted")
 	s.addFlags(cmd)
 	config.Mark(flags, config.Path, "kubeconfig")
 	config.Mark(flags, config.OnlyFlag, "config")

@@ -125,6 +125,12 @@ func TestChart(t *testing.T) {
 		info, err := os.Stat(r.nodes["a"].on.disk + "/var/lib/forkd-defaults-forkd/home")
 		check(t, err)
 		equal(t, "the home's mode", info.Mode().Perm(), 0o700)
+
+		template := get[appsv1.Deployment](t, n, "deployments", "forkd-gateway").Spec.Template
+		args := &template.Spec.Containers[0].Args
+		*args = slices.DeleteFunc(*args, func(arg string) bool { return strings.HasPrefix(arg, "--node-tls") })
+		r.gateways = []*pod{n.startPod(t, template, r.nodes["a"].on, r.hosts)}
+		r.awaitState(t, "a", api.NodeReady) // a gateway uses TLS without being told to
 	})
 	t.Run("the kubelet evicts the node's pod last", func(t *testing.T) { testEviction(t, s) })
 	t.Run("a registry without TLS must be listed", func(t *testing.T) { testInsecureRegistry(t, s) })

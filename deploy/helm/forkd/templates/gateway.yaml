@@ -49,8 +49,8 @@ spec:
             - --service={{ .Release.Namespace }}/{{ $name }}-nodes
             - --node-timeout={{ $gateway.nodeTimeout }}
             - --registry={{ required "set registry.repository to the HOST/PATH that carries snapshots between nodes" .Values.registry.repository }}
+            - --node-tls={{ .Values.tls.nodes }}
             {{- if .Values.tls.nodes }}
-            - --node-tls
             - --node-server-name={{ include "forkd.host" . }}
             {{- end }}
             {{- if .Values.tls.gateway }}
