@@ -34,8 +34,12 @@ func testEviction(t *testing.T, s *apiServer) {
 		"node.resources.limits.memory=64Gi,node.kvmResource=devices.example.com/kvm": "64Gi 64Gi",
 		"node.resources.requests.memory=1Gi,node.resources.limits.memory=3Gi":        "1Gi 3Gi",
 	} {
-		n.install(t, values)
-		spec := create(t, n, "pods", corev1.Pod{ObjectMeta: metav1.ObjectMeta{GenerateName: "node-"}, Spec: nodeTemplate(t, n).Spec}).Spec
+		n.install(t, values, "node.podAnnotations.own=annotation")
+		template := nodeTemplate(t, n)
+		for _, annotation := range []string{"karpenter.sh/do-not-disrupt", "cluster-autoscaler.kubernetes.io/enable-ds-eviction"} {
+			equal(t, annotation, template.Annotations[annotation], "true")
+		}
+		spec := create(t, n, "pods", corev1.Pod{ObjectMeta: metav1.ObjectMeta{GenerateName: "node-"}, Spec: template.Spec}).Spec
 		resources := spec.Containers[0].Resources
 		equal(t, "the memory request and limit with "+values, fmt.Sprint(resources.Requests.Memory(), resources.Limits.Memory()), want)
 		if *spec.Priority < criticalPriority {

@@ -87,7 +87,10 @@ node:
   extraEnv: []
   # The kubelet never evicts a pod of this class. An eviction would end all of a node's sandboxes.
   priorityClassName: system-node-critical
-  podAnnotations: {}
+  # To an autoscaler, a machine that runs only DaemonSets is empty, however many sandboxes it has.
+  podAnnotations:
+    karpenter.sh/do-not-disrupt: "true"
+    cluster-autoscaler.kubernetes.io/enable-ds-eviction: "true"
   nodeSelector:
     kubernetes.io/os: linux
     kubernetes.io/arch: amd64
