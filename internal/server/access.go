@@ -71,12 +71,23 @@ func (s *server) identify(r *http.Request) (caller, error) {
 		}
 		c.tenant = as
 	}
-	from, _ := netip.ParseAddrPort(r.RemoteAddr)
-	c.local, c.paths = c.tenant == api.Operator && from.Addr().IsLoopback(), access.Paths[c.tenant]
+	c.local, c.paths = c.tenant == api.Operator && fromThisHost(r), access.Paths[c.tenant]
 	if c.hop != nil {
 		c.local, c.operator, c.visitor, c.paths = false, c.hop.Operator || c.hop.Own, c.hop.Visitor, HostPaths{}
 	}
 	return c, nil
+}
+
+// fromThisHost reports whether a request came over loopback, and not from a
+// reverse proxy there that says it is passing on someone else's.
+func fromThisHost(r *http.Request) bool {
+	for _, header := range []string{"Forwarded", "Via", "X-Forwarded-For", "X-Forwarded-Host", "X-Forwarded-Proto", "X-Real-Ip"} {
+		if r.Header.Get(header) != "" {
+			return false
+		}
+	}
+	from, _ := netip.ParseAddrPort(r.RemoteAddr)
+	return from.Addr().IsLoopback()
 }
 
 // knows is true too of a tenant that has lost its token, and still owns something.
