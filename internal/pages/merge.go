@@ -9,9 +9,9 @@ import (
 // Merge returns the same bytes in at most limit extents, since each extent
 // costs a mapping in every child. The longest extents and holes stay as they
 // are. What lies between them is copied, to the same position, into the file
-// that scratch makes, which becomes the last layer. Extents and holes of under
+// that scratch makes for that many bytes, which becomes the last layer. Extents and holes of under
 // short pages are joined in any case. If nothing is, scratch is not called.
-func (im Image) Merge(limit int, short int64, scratch func() (*os.File, error)) (Image, error) {
+func (im Image) Merge(limit int, short int64, scratch func(bytes int64) (*os.File, error)) (Image, error) {
 	plan := im.plan(short)
 	if len(plan.Extents) > limit {
 		plan = im.plan(int64(sort.Search(int(im.Pages)+1, func(keep int) bool {
@@ -26,7 +26,7 @@ func (im Image) Merge(limit int, short int64, scratch func() (*os.File, error)) 
 
 // Flatten returns the same bytes as one extent that fills the file that
 // scratch makes.
-func (im Image) Flatten(scratch func() (*os.File, error)) (Image, error) {
+func (im Image) Flatten(scratch func(bytes int64) (*os.File, error)) (Image, error) {
 	flat, err := im.realize(Map{im.Pages, []Extent{{0, im.Pages, len(im.Layers), 0}}}, scratch)
 	if err != nil {
 		return Image{}, err
@@ -50,14 +50,16 @@ func (im Image) plan(keep int64) Map {
 	return m
 }
 
-func (im Image) realize(plan Map, scratch func() (*os.File, error)) (Image, error) {
+func (im Image) realize(plan Map, scratch func(bytes int64) (*os.File, error)) (Image, error) {
 	var copied []Range
+	var bytes int64
 	for _, e := range im.Extents {
 		if plan.from(e.Start)[0].Layer == len(im.Layers) {
 			copied = AddRange(copied, Range{e.Start, e.Count})
+			bytes += e.Count * Size
 		}
 	}
-	f, err := scratch()
+	f, err := scratch(bytes)
 	if err != nil {
 		return Image{}, err
 	}

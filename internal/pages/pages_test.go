@@ -12,7 +12,7 @@ import (
 func TestLayersMatchAByteArray(t *testing.T) {
 	dir := t.TempDir()
 	rapid.Check(t, func(t *rapid.T) {
-		scratch := func() (*os.File, error) {
+		scratch := func(int64) (*os.File, error) {
 			f, err := os.CreateTemp(dir, "")
 			t.Cleanup(func() { f.Close(); os.Remove(f.Name()) })
 			return f, err
@@ -35,7 +35,7 @@ func TestLayersMatchAByteArray(t *testing.T) {
 			}
 			var stream bytes.Buffer
 			check(Send(&stream, bytes.NewReader(model), changed))
-			f, err := scratch()
+			f, err := scratch(0)
 			check(err)
 			b := NewBuilder(im.Map, len(im.Layers), f)
 			b.Bridge = rapid.Int64Range(0, 3).Draw(t, "bridge")

@@ -11,6 +11,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/forkd-go/forkd/internal/diskspace"
 	"github.com/forkd-go/forkd/internal/pages"
 )
 
@@ -126,12 +127,22 @@ type blobWriter struct {
 	hash hash.Hash // nil for a draft
 	size int64
 
-	before func(bytes int) // may be nil
+	reserve int64
+	before  func(bytes int) // may be nil
 }
+
+// checkEvery is how many bytes of a blob are written between two looks at the
+// free space. A smaller blob, such as a manifest, may use the reserve.
+const checkEvery = 1 << 20
 
 func (w *blobWriter) Write(p []byte) (int, error) {
 	if w.before != nil {
 		w.before(len(p))
+	}
+	if end := w.size + int64(len(p)); w.reserve > 0 && end/checkEvery > w.size/checkEvery {
+		if err := diskspace.Check(w.file, w.reserve+int64(len(p))); err != nil {
+			return 0, err
+		}
 	}
 	if w.hash != nil {
 		w.hash.Write(p)

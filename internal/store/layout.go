@@ -7,6 +7,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/forkd-go/forkd/internal/diskspace"
 	"github.com/forkd-go/forkd/internal/pages"
 )
 
@@ -51,7 +52,7 @@ func (snap *Snapshot) layOut(flat bool) (_ []*os.File, err error) {
 		limit, short = maxDraftMappings, min(pagesPerMapping*(snap.children-1), longestCopied)
 	}
 	if flat {
-		if im, err = im.Flatten(func() (*os.File, error) { return snap.own(newMemfd()) }); err == nil {
+		if im, err = im.Flatten(func(int64) (*os.File, error) { return snap.own(newMemfd()) }); err == nil {
 			err = sealWrites(im.Layers[0])
 		}
 	} else if im, err = im.Merge(limit, int64(short), snap.scratch); err == nil && len(im.Layers) > len(snap.Memory.Layers) {
@@ -68,11 +69,12 @@ func (snap *Snapshot) layOut(flat bool) (_ []*os.File, err error) {
 		im.Map, im.Layers = pages.Prune(im.Map, im.Layers)
 		snap.readers.Go(func() { readIn(im) })
 	}
-	mapFile, err := snap.scratch()
+	encoded := im.Encode()
+	mapFile, err := snap.scratch(int64(len(encoded)))
 	if err != nil {
 		return nil, err
 	}
-	if _, err := mapFile.Write(im.Encode()); err != nil {
+	if _, err := mapFile.Write(encoded); err != nil {
 		return nil, err
 	}
 	mapFile, err = snap.readOnly(mapFile)
@@ -107,13 +109,16 @@ func newMemfd() (*os.File, error) {
 	return os.NewFile(uintptr(fd), "memory"), err
 }
 
-// scratch makes a file with no name, which no crash can leave behind.
-func (snap *Snapshot) scratch() (*os.File, error) {
+// scratch makes a file with no name, which no crash can leave behind, if there is space for its bytes.
+func (snap *Snapshot) scratch(bytes int64) (*os.File, error) {
 	f, err := snap.own(os.CreateTemp(snap.store.path("tmp"), "layout-"))
 	if err != nil {
 		return nil, err
 	}
-	return f, os.Remove(f.Name())
+	if err := os.Remove(f.Name()); err != nil || bytes < checkEvery {
+		return f, err
+	}
+	return f, diskspace.Check(f, snap.store.Reserve+bytes)
 }
 
 // readOnly opens f again, so that no child gets a descriptor that can write it.

@@ -30,6 +30,9 @@ const format = "forkd store 1\n"
 type Store struct {
 	// BeforeWrite, if set before the first write, is called for each write to a blob.
 	BeforeWrite func(bytes int)
+	// Reserve, if set before the first write, is how many bytes of the filesystem
+	// large blobs leave free.
+	Reserve int64
 
 	dir  string
 	open openSet

@@ -48,7 +48,7 @@ func (t *Txn) put(fill func(io.Writer) error) (Blob, error) {
 	}
 	defer os.Remove(f.Name())
 	defer f.Close()
-	w := &blobWriter{file: f, before: s.BeforeWrite}
+	w := &blobWriter{file: f, reserve: s.Reserve, before: s.BeforeWrite}
 	if !t.draft {
 		w.hash = sha256.New()
 	}

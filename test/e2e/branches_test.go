@@ -188,7 +188,7 @@ func checkFilesystem(t *testing.T, tag string) {
 	image.Map, err = pages.DecodeMap([]byte(readFile(t, blobPath(shared, disk.Map))), sizes)
 	check(t, err)
 	path := filepath.Join(t.TempDir(), "disk")
-	flat, err := image.Flatten(func() (*os.File, error) { return os.Create(path) })
+	flat, err := image.Flatten(func(int64) (*os.File, error) { return os.Create(path) })
 	check(t, err)
 	flat.Layers[0].Close()
 	if out, err := exec.Command("/sbin/e2fsck", "-fn", path).CombinedOutput(); err != nil || bytes.Contains(out, []byte("recovery")) {
