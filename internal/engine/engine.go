@@ -99,17 +99,22 @@ type Spec struct {
 	// Device is Info.Device, if the process's user couldn't open that. Engines
 	// that run a program never get it.
 	Device *os.File
-	// Scratch is an empty file with no name, on the host's disk.
-	Scratch *os.File
+	// Scratch is an empty file with no name, on the host's disk. Writes to it
+	// leave DiskReserve bytes of that disk free.
+	Scratch     *os.File
+	DiskReserve int64
 }
 
-// A Disk is the guest's block device.
+// A Disk is the guest's block device. While the host has no space, WriteAt and
+// Flush wait, however long that takes. A Pause may then wait for them.
 type Disk interface {
 	io.ReaderAt
 	io.WriterAt
 	Size() int64
 	// Discard says that the guest no longer needs some bytes.
 	Discard(off, length int64) error
+	// Flush is called for each of the guest's flush requests, and at no other time.
+	Flush() error
 }
 
 // Boot is what a machine starts from.

@@ -12,6 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/forkd-go/forkd/internal/diskspace"
 	"github.com/forkd-go/forkd/internal/engine"
 	"github.com/forkd-go/forkd/internal/runner/disk"
 	"github.com/forkd-go/forkd/internal/runner/jail"
@@ -25,6 +26,7 @@ var capabilities = []wire.Op{
 
 type runner struct {
 	halt *engine.Halt // ends the process
+	hold diskHold
 
 	mu      sync.Mutex    // held for a request
 	engine  engine.Engine // set by prepare
@@ -36,7 +38,9 @@ type runner struct {
 	guestEnds, hostEnds []*os.File
 	outlive             bool
 	paused              bool
-	confinement         wire.Confinement
+	// undoing, unless it is nil, is closed once a pause that was given up has been undone.
+	undoing     chan struct{}
+	confinement wire.Confinement
 }
 
 // Main serves the daemon until the machine stops. It returns nil if the daemon
@@ -68,6 +72,10 @@ func Main() error {
 	<-r.halt.Done()
 	r.mu.Lock()
 	if r.machine != nil {
+		r.disk.Close() // or a held write would keep the machine from stopping
+		if r.undoing != nil {
+			<-r.undoing
+		}
 		r.machine.Close()
 	}
 	if err := r.halt.Err(); !errors.Is(err, engine.ErrClosed) {
@@ -92,10 +100,11 @@ func (r *runner) serve(conn *os.File) error {
 		var reply wire.Reply
 		files, failure := r.answer(request, wire.Files(fds), &reply)
 		if reply.Confinement = r.confinement; failure != nil {
-			reply.Error = failure.Error()
+			reply.Error, reply.NoSpace = failure.Error(), diskspace.IsFull(failure)
 		}
-		err = wire.Send(conn, &reply, files...)
+		err = r.hold.sendReply(conn, request.Version, &reply, files)
 	}
+	r.hold.forgetDaemon()
 	if !r.outlive {
 		return engine.ErrClosed
 	}
@@ -125,8 +134,9 @@ func (r *runner) answer(request wire.Request, files []*os.File, reply *wire.Repl
 	case request.Op == wire.OpAttach:
 		return r.hostEnds, nil
 	case request.Op == wire.OpPause && !r.paused:
-		r.paused = true
-		return nil, r.machine.Pause()
+		err := r.pause()
+		r.paused = err == nil
+		return nil, err
 	case request.Op == wire.OpResume && r.paused:
 		r.paused = false
 		return nil, r.machine.Resume()

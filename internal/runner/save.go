@@ -24,7 +24,7 @@ func (r *runner) save(request wire.Save, out *os.File) error {
 	live, start := !r.paused, time.Now()
 	var pause time.Duration
 	if live {
-		if err := r.machine.Pause(); err != nil {
+		if err := r.pause(); err != nil {
 			return err
 		}
 	}

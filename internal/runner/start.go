@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"runtime"
+	"strconv"
 	"syscall"
 
 	"github.com/forkd-go/forkd/internal/engine"
@@ -23,6 +24,9 @@ func (r *runner) prepare(request wire.Request) (err error) {
 	if r.engine != nil {
 		return nil
 	}
+	if request.OOMScoreAdj != 0 {
+		setOOMScoreAdj(request.OOMScoreAdj)
+	}
 	if r.engine, err = engines.ByName(request.Engine); request.HasDevice {
 		r.device = os.NewFile(wire.DeviceFD, "device")
 	}
@@ -39,6 +43,20 @@ func (r *runner) prepare(request wire.Request) (err error) {
 		r.engine, err = e.Prepare(engine.Spec{VCPUs: request.VCPUs, MemoryBytes: int64(request.MemoryBytes), Device: r.device})
 	}
 	return err
+}
+
+// setOOMScoreAdj comes before the engine starts any program, which inherits the
+// value. A host that refuses it can still run the machine.
+func setOOMScoreAdj(value int) {
+	// os.WriteFile would try the file with the poller, in four more calls.
+	fd, err := syscall.Open("/proc/self/oom_score_adj", syscall.O_WRONLY|syscall.O_CLOEXEC, 0)
+	if err == nil {
+		defer syscall.Close(fd)
+		_, err = syscall.Write(fd, []byte(strconv.Itoa(value)))
+	}
+	if err != nil {
+		fmt.Fprintln(os.Stderr, "forkd: set oom_score_adj:", err)
+	}
 }
 
 // start boots or restores the machine. If it fails, the daemon ends the
@@ -61,11 +79,13 @@ func (r *runner) start(request wire.Request, files []*os.File) error {
 	if err != nil {
 		return fmt.Errorf("load the disk: %w", err)
 	}
-	if r.disk, err = disk.New(base, private); err != nil {
+	options := disk.Options{Durable: request.DurableDisk, Reserve: int64(request.DiskReserve), OnHold: r.hold.set}
+	if r.disk, err = disk.New(base, private, options); err != nil {
 		return err
 	}
 
 	spec := engine.Spec{VCPUs: request.VCPUs, MemoryBytes: int64(request.MemoryBytes), Disk: r.disk, Console: &consoleLog{file: os.Stderr}}
+	spec.DiskReserve = options.Reserve
 	j := new(jail.Jail)
 	spec.Device, spec.Agent, spec.Net, spec.Jail, spec.Scratch = r.device, r.guestEnds[0], r.guestEnds[1], j, scratch
 

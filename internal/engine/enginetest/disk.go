@@ -7,6 +7,8 @@ type Disk struct {
 	Data  []byte
 	Err   error // if set, every access fails
 	Bytes int   // how many have been read or written
+	// Flushes counts the calls of Flush.
+	Flushes int
 }
 
 // Pattern returns bytes that don't repeat at any power of two, so that a
@@ -45,5 +47,11 @@ func (d *Disk) Discard(off, length int64) error {
 	if part := d.part(off, length); d.Err == nil {
 		clear(part)
 	}
+	return d.Err
+}
+
+// Flush counts the call.
+func (d *Disk) Flush() error {
+	d.Flushes++
 	return d.Err
 }

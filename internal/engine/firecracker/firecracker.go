@@ -142,7 +142,7 @@ func (Engine) Boot(spec engine.Spec, boot engine.Boot) (engine.Machine, error) {
 		return m.put(
 			request{"/machine-config", object{"vcpu_count": spec.VCPUs, "mem_size_mib": spec.MemoryBytes >> 20, "track_dirty_pages": true}},
 			request{"/boot-source", object{"kernel_image_path": filePath(0), "initrd_path": filePath(1), "boot_args": kernelArgs + " " + boot.Args}},
-			request{"/drives/disk", object{"drive_id": "disk", "path_on_host": diskPath, "is_root_device": false}},
+			request{"/drives/disk", object{"drive_id": "disk", "path_on_host": diskPath, "is_root_device": false, "cache_type": "Writeback"}},
 			request{"/network-interfaces/net", object{
 				"iface_id": "net", "host_dev_name": tapName, "mtu": engine.MTU,
 				"guest_mac": strings.ReplaceAll(fmt.Sprintf("% x", mac[:]), " ", ":"),

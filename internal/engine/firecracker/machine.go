@@ -18,11 +18,12 @@ import (
 
 type machine struct {
 	*engine.Halt
-	spec    engine.Spec
-	child   engine.Child
-	console <-chan struct{} // nil until the child starts, and closed as it ends
-	link    *tether.End
-	workers sync.WaitGroup
+	spec      engine.Spec
+	child     engine.Child
+	console   <-chan struct{} // nil until the child starts, and closed as it ends
+	link      *tether.End
+	guestDisk *guestDisk
+	workers   sync.WaitGroup
 
 	api, disk, tap, listener *os.File
 	state, diff              *os.File      // where Firecracker writes a snapshot
@@ -55,7 +56,7 @@ func (m *machine) call(method string, r request) error {
 	const slowestBytesPerSecond = 2 << 20 // of a snapshot
 	limit := 2*time.Minute + time.Duration(m.spec.MemoryBytes/slowestBytesPerSecond)*time.Second
 	_ = m.api.SetDeadline(time.Now().Add(limit)) // if it is closed, the call says so
-	err := call(m.api, method, r)
+	err := call(patientConn{m.api, m.guestDisk, limit}, method, r)
 	if _ = m.api.SetDeadline(time.Time{}); errors.Is(err, os.ErrDeadlineExceeded) {
 		err = fmt.Errorf("%s didn't answer %s within %v", program, r.path, limit)
 		m.Stop(err)

@@ -10,6 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/forkd-go/forkd/internal/diskspace"
 	"github.com/forkd-go/forkd/internal/engine"
 	"github.com/forkd-go/forkd/internal/pages"
 )
@@ -20,6 +21,8 @@ func (m *machine) snapshot() error {
 	if !m.needsDiffing {
 		return nil
 	}
+	m.guestDisk.snapshotting.Store(true)
+	defer m.guestDisk.snapshotting.Store(false)
 	err := m.put(request{"/snapshot/create", object{"snapshot_type": "Diff", "snapshot_path": statePath, "mem_file_path": diffPath}})
 	m.needsDiffing = err != nil
 	return m.explain(err)
@@ -36,6 +39,9 @@ func (m *machine) fold() ([]pages.Range, error) {
 	if err == nil {
 		m.dirty = union(m.dirty, fresh)
 		err = pages.Each(m.diff, fresh, func(start int64, data []byte) error {
+			if err := diskspace.Check(m.spec.Scratch, m.spec.DiskReserve+int64(len(data))); err != nil {
+				return err
+			}
 			if _, err := m.spec.Scratch.WriteAt(data, start*pages.Size); err != nil {
 				return err
 			}

@@ -23,7 +23,7 @@ func start(spec engine.Spec, files []*os.File, configure func(*machine) error) (
 	if spec.Scratch == nil {
 		return nil, errors.New("the machine has no scratch file")
 	}
-	m := &machine{Halt: engine.NewHalt(), spec: spec, link: tether.New()}
+	m := &machine{Halt: engine.NewHalt(), spec: spec, link: tether.New(), guestDisk: &guestDisk{Disk: spec.Disk}}
 	err := m.child.OnThread(func() error {
 		if err := m.prepare(); err != nil {
 			return fmt.Errorf("make a place for %s: %w", program, err)
@@ -60,7 +60,7 @@ func (m *machine) prepare() error {
 		return err
 	}
 	m.workers.Go(func() {
-		if err := fusefile.Serve(m.disk, m.spec.Disk); err != nil {
+		if err := fusefile.Serve(m.disk, m.guestDisk); err != nil {
 			fmt.Fprintf(m.spec.Console, "forkd: the disk has stopped: %v\n", err)
 			m.disk.Close()
 		}

@@ -45,6 +45,7 @@ func NewParent(path string) (*Parent, error) {
 		// out from a PID namespace. So there, room is made before the first VM.
 		if cgroups.IsCgroup2UnifiedMode() && inPIDNamespace() {
 			_, _ = p.prepare(Limits{}) // the first machine with limits tries again, and says why not
+			p.killSingly()
 		}
 		return p, nil
 	} else if !filepath.IsAbs(path) {

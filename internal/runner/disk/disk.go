@@ -11,29 +11,56 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/forkd-go/forkd/internal/diskspace"
 	"github.com/forkd-go/forkd/internal/pages"
 )
 
-// A Disk is safe for concurrent use. Nothing is synced: the private file lives
-// only as long as the sandbox's process.
-type Disk struct {
-	base pages.Image
+// Options are fixed for a Disk's life.
+type Options struct {
+	// Durable keeps the private file in the stored Format, and makes Flush sync
+	// it. Otherwise nothing is synced, as the file goes with the process.
+	Durable bool
+	// Reserve is how many bytes of the host's filesystem no write may take.
+	Reserve int64
+	// OnHold, if set, is told when a write starts and stops waiting for space.
+	OnHold func(held bool)
+}
 
-	mu       sync.Mutex
-	private  *privateFile
-	owned    bitmap // the pages that private holds
-	recent   bitmap // those written since the last View
+// A Disk is safe for one writer and any number of readers at once.
+type Disk struct {
+	base    pages.Image
+	private *os.File
+	options Options
+
+	mu       sync.Mutex // never held while a write waits for space
+	owned    bitmap     // the pages that private holds
+	recent   bitmap     // those written since the last View
 	lastView string
 	view     *View // nil unless one is open
 	page     []byte
+	closed   bool
+
+	// These are used only by a durable disk.
+	unsavedGroups map[int64]bool // the parts of owned that the page map lacks
+	guestFlushes  bool
+	syncErr       error
 }
 
-// New lays the empty file private over base.
-func New(base pages.Image, private *os.File) (*Disk, error) {
-	if err := private.Truncate(base.Bytes()); err != nil {
+// New lays the file private over base. The file is empty, or is what an earlier
+// durable disk over the same base left.
+func New(base pages.Image, private *os.File, options Options) (*Disk, error) {
+	if options.OnHold == nil {
+		options.OnHold = func(bool) {}
+	}
+	d := &Disk{base: base, private: private, options: options, owned: bitmap{}, recent: bitmap{}}
+	if err := private.Truncate(d.scratchAt()); err != nil {
 		return nil, fmt.Errorf("size the private disk: %w", err)
 	}
-	return &Disk{base: base, private: &privateFile{File: private}, owned: bitmap{}, recent: bitmap{}}, nil
+	if !options.Durable {
+		return d, nil
+	}
+	d.unsavedGroups = map[int64]bool{}
+	return d, d.loadPageMap()
 }
 
 // Size returns the disk's size in bytes.
@@ -47,6 +74,11 @@ func (d *Disk) check(off, length int64) error {
 }
 
 func (d *Disk) ownLocked(start, end int64) {
+	for page := start; d.options.Durable && page < end; page++ {
+		if !d.owned.has(page) {
+			d.unsavedGroups[page/groupPages] = true
+		}
+	}
 	d.owned.add(start, end)
 	d.recent.add(start, end)
 }
@@ -61,20 +93,29 @@ func (d *Disk) ReadAt(p []byte, off int64) (int, error) {
 	return d.owned.read(p, off, d.private.ReadAt, d.base.ReadAt)
 }
 
-// WriteAt writes to the private file.
+// WriteAt writes to the private file. While the host has no space for that, it waits.
 func (d *Disk) WriteAt(p []byte, off int64) (int, error) {
 	if err := d.check(off, int64(len(p))); err != nil || len(p) == 0 {
 		return 0, err
 	}
-	d.mu.Lock()
-	defer d.mu.Unlock()
+	if err := d.store(func() error { return d.writeLocked(p, off) }); err != nil {
+		return 0, err
+	}
+	return len(p), nil
+}
+
+// writeLocked can be repeated after it has failed.
+func (d *Disk) writeLocked(p []byte, off int64) error {
+	if err := d.checkRoom(int64(len(p))); err != nil {
+		return err
+	}
 	end := off + int64(len(p))
 	first, past := off/pages.Size, (end+pages.Size-1)/pages.Size
 	d.view.protectLocked(first, past)
 	for _, edge := range [...]int64{off, end} {
 		if edge%pages.Size != 0 {
 			if err := d.copyUpLocked(edge / pages.Size); err != nil {
-				return 0, err
+				return err
 			}
 		}
 	}
@@ -84,10 +125,13 @@ func (d *Disk) WriteAt(p []byte, off int64) (int, error) {
 				d.recent.add(page, page+1)
 			}
 		}
-		return 0, err
+		return err
 	}
 	d.ownLocked(first, past)
-	return len(p), nil
+	if d.options.Durable && !d.guestFlushes {
+		return d.flushLocked()
+	}
+	return nil
 }
 
 func (d *Disk) copyUpLocked(page int64) error {
@@ -124,14 +168,16 @@ func (d *Disk) Discard(off, length int64) error {
 	}
 	d.mu.Lock()
 	defer d.mu.Unlock()
+	if d.closed {
+		return errClosed
+	}
 	d.view.protectLocked(start, end)
 	err := unix.Fallocate(int(d.private.Fd()), unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, start*pages.Size, (end-start)*pages.Size)
-	if errors.Is(err, unix.EOPNOTSUPP) || isFull(err) {
+	if errors.Is(err, unix.EOPNOTSUPP) || diskspace.IsFull(err) {
 		return nil // a discard is only a hint
 	} else if err != nil {
 		return fmt.Errorf("discard: %w", err)
 	}
-	d.private.drop(start, end)
 	// What is a hole in the base, and was never written, has not changed. So a
 	// trim of all free space costs the next branch nothing.
 	for _, e := range d.base.Within(start, end) {

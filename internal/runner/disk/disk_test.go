@@ -36,7 +36,7 @@ func TestDiskMatchesAByteArray(t *testing.T) {
 			t.Fatal(err)
 		}
 		defer private.Close()
-		d, err := New(base, private)
+		d, err := New(base, private, Options{})
 		if err != nil {
 			t.Fatal(err)
 		}
@@ -108,7 +108,7 @@ func TestTrimOfUnwrittenSpaceChangesNothing(t *testing.T) {
 		t.Fatal(err)
 	}
 	defer private.Close()
-	d, err := New(pages.Image{Map: pages.Map{Pages: 1000}}, private)
+	d, err := New(pages.Image{Map: pages.Map{Pages: 1000}}, private, Options{})
 	if err != nil {
 		t.Fatal(err)
 	}

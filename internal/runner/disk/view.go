@@ -3,14 +3,13 @@ package disk
 import (
 	"fmt"
 	"io"
-	"math"
 
 	"github.com/forkd-go/forkd/internal/pages"
 )
 
 // A View is the disk's changes at one instant. Before the guest overwrites a
 // page that the View still needs, that page is set aside: to the same position
-// in a second half of the private file.
+// in the private file's scratch space.
 type View struct {
 	disk    *Disk
 	changed bitmap
@@ -41,13 +40,20 @@ func (v *View) protectLocked(start, end int64) {
 	if v == nil {
 		return
 	}
-	d := v.disk
 	for page := max(start, v.sent); page < end && v.err == nil; page++ {
 		if v.changed.has(page) && !v.aside.has(page) {
-			v.err = d.copyLocked(d.private, page*pages.Size, d.Size()+page*pages.Size)
-			v.aside.add(page, page+1)
+			v.err = v.setAsideLocked(page)
 		}
 	}
+}
+
+func (v *View) setAsideLocked(page int64) error {
+	d := v.disk
+	if err := d.checkRoom(pages.Size); err != nil {
+		return err
+	}
+	v.aside.add(page, page+1)
+	return d.copyLocked(d.private, page*pages.Size, d.scratchAt()+page*pages.Size)
 }
 
 // Send writes the View as a page stream, once.
@@ -64,7 +70,7 @@ func (v viewReader) ReadAt(p []byte, off int64) (int, error) {
 		return 0, fmt.Errorf("keep a page that the guest overwrote: %w", v.err)
 	}
 	v.sent = (off + int64(len(p))) / pages.Size
-	readAside := func(p []byte, off int64) (int, error) { return d.private.ReadAt(p, d.Size()+off) }
+	readAside := func(p []byte, off int64) (int, error) { return d.private.ReadAt(p, d.scratchAt()+off) }
 	return v.aside.read(p, off, readAside, d.private.ReadAt)
 }
 
@@ -76,6 +82,5 @@ func (v *View) Close() error {
 	if d.view = nil; len(v.aside) == 0 {
 		return nil
 	}
-	d.private.drop(d.Size()/pages.Size, math.MaxInt64)
-	return d.private.Truncate(d.Size())
+	return d.private.Truncate(d.scratchAt())
 }

@@ -71,6 +71,7 @@ func runnerCalls(control int) engine.Calls {
 	return engine.Calls{
 		Any: []uint32{
 			unix.SYS_READ, unix.SYS_WRITE, unix.SYS_FUTEX, unix.SYS_PREAD64, unix.SYS_PWRITE64, unix.SYS_FTRUNCATE, unix.SYS_FALLOCATE, unix.SYS_CLOSE,
+			unix.SYS_FDATASYNC, unix.SYS_FSTAT, unix.SYS_FSTATFS,
 			unix.SYS_PPOLL, unix.SYS_EPOLL_PWAIT, unix.SYS_EPOLL_CTL, unix.SYS_ACCEPT4, unix.SYS_RECVMSG, unix.SYS_SHUTDOWN,
 			unix.SYS_NANOSLEEP, unix.SYS_CLOCK_GETTIME, unix.SYS_SCHED_YIELD, unix.SYS_MUNMAP, unix.SYS_GETPID, unix.SYS_GETTID,
 			unix.SYS_RT_SIGACTION, unix.SYS_RT_SIGPROCMASK, unix.SYS_RT_SIGRETURN, unix.SYS_SIGALTSTACK, unix.SYS_RESTART_SYSCALL,

@@ -16,6 +16,9 @@ func (at Place) Cause() string {
 	if at.overLimit() != nil {
 		return api.CauseMemoryLimit
 	}
+	if at.outOfMemory() {
+		return api.CauseOutOfMemory
+	}
 	if log, _ := at.Log(); bytes.Contains(log, []byte("Kernel panic")) {
 		return api.CauseGuestPanic
 	}

@@ -27,6 +27,9 @@ type Launch struct {
 	Info   engine.Info // of its engine
 	Bounds Bounds
 	Disk   []*os.File
+	// DiskOf, if set with DurableDisk, is the place of an ended machine on the
+	// same Disk. The new one takes over its writes.
+	DiskOf Place
 
 	// Either these,
 	Kernel, Initramfs *os.File
@@ -44,7 +47,7 @@ func Start(ctx context.Context, program string, at Place, l Launch) (*Process, P
 	return p, ports, err
 }
 
-// Prepare is the part of a restore that needs none of l's files.
+// Prepare is the part of a restore that needs none of l's files. It is not for a durable disk.
 func Prepare(ctx context.Context, program string, at Place, l Launch) (*Process, error) {
 	p, err := spawnFor(program, at, l)
 	if err != nil {
@@ -97,10 +100,13 @@ func (p *Process) Start(ctx context.Context, l Launch) (Ports, error) {
 }
 
 func (p *Process) launch(ctx context.Context, l Launch) (_ Ports, err error) {
-	if p.private == nil {
-		if p.private, err = p.unnamed(); err != nil {
-			return Ports{}, err
-		}
+	if l.DurableDisk {
+		p.private, err = p.openDurableDisk(ctx, l.DiskOf)
+	} else if p.private == nil {
+		p.private, err = p.unnamed()
+	}
+	if err != nil {
+		return Ports{}, err
 	}
 	defer p.private.Close()
 	l.HasScratch = l.Info.NeedsScratch
@@ -119,19 +125,6 @@ func (p *Process) launch(ctx context.Context, l Launch) (_ Ports, err error) {
 		files = append(files, scratch)
 	}
 	return newPorts(p.call(ctx, request, files...))
-}
-
-// unnamed makes a file that goes when the process does.
-func (at Place) unnamed() (*os.File, error) {
-	f, err := os.OpenFile(string(at)+diskSuffix, os.O_RDWR|os.O_CREATE|os.O_EXCL, 0o600)
-	if err != nil {
-		return nil, err
-	}
-	if err := os.Remove(f.Name()); err != nil {
-		f.Close()
-		return nil, err
-	}
-	return f, nil
 }
 
 // Ports are the host's ends of a machine's sockets. The caller owns them.

@@ -17,7 +17,9 @@ const (
 	socketSuffix = ".sock"
 	logSuffix    = ".log"
 	endedSuffix  = ".ended"
+	oomSuffix    = ".oom"
 	diskSuffix   = ".disk"
+	writesSuffix = ".writes" // a durable disk, in disk.Format
 )
 
 // Places returns those in a folder at which a process was started.
@@ -35,6 +37,8 @@ func Places(dir string) (places []Place) {
 func (at Place) Clear() {
 	os.Remove(at.VolumeJournal())
 	os.Remove(string(at) + endedSuffix)
+	os.Remove(string(at) + oomSuffix)
+	os.Remove(string(at) + writesSuffix)
 	at.removeGroup()
 	os.Remove(string(at) + diskSuffix) // if a daemon died before it could unlink that
 	os.Remove(string(at) + logSuffix)
@@ -51,6 +55,9 @@ func (at Place) Log() ([]byte, error) { return os.ReadFile(string(at) + logSuffi
 func (at Place) Failure() error {
 	if err := at.overLimit(); err != nil {
 		return err
+	}
+	if at.outOfMemory() {
+		return errOutOfMemory
 	}
 	return fmt.Errorf("the machine has stopped%s", at.LogSummary())
 }

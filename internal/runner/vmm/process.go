@@ -37,6 +37,8 @@ type Process struct {
 	replies  chan reply // closed when the connection is
 	done     chan struct{}
 	released atomic.Bool
+	killed   atomic.Bool // by this daemon
+	hold     hold
 
 	hasDevice   bool     // it was started with wire.DeviceFD
 	private     *os.File // its disk, from Prepare until Start
@@ -135,6 +137,7 @@ func Adopt(at Place) (*Process, error) {
 		return nil, err
 	}
 	p := watch(at, conn, process, greeting.Capabilities)
+	p.KeepWhenHeld()
 	if err := p.tighten(at.group().Group); err != nil { // that daemon may have gone during a save
 		return nil, err
 	}
@@ -144,30 +147,47 @@ func Adopt(at Place) (*Process, error) {
 func watch(at Place, conn *os.File, process *os.Process, capabilities []wire.Op) *Process {
 	// The greeting and one reply can be waiting at once.
 	p := &Process{Place: at, conn: conn, process: process, pid: process.Pid, capabilities: capabilities, replies: make(chan reply, 2), done: make(chan struct{})}
+	sharedOOMKills()
 	go func() {
 		defer close(p.done)
 		defer process.Release() //nolint:errcheck // it closes the pidfd of one that was adopted
-		var err error
-		for err == nil {
-			var r reply
-			if r.fds, err = wire.Receive(conn, &r.Reply); err == nil {
-				select {
-				case p.replies <- r:
-				default:
-					unixfd.CloseAll(wire.Files(r.fds)...)
-					err = errors.New("a reply that nothing asked for")
-				}
-			}
-		}
+		p.receive()
 		close(p.replies)
+		p.setHeld(false)
 		if p.released.Load() {
 			return
 		}
 		conn.Close()
+		unasked := !p.killed.Load()
 		p.signalKill()        // it is ending already, unless it broke the protocol
 		_, _ = process.Wait() // fails for one that was adopted
+		if unasked {
+			p.noteOOMKill()
+		}
 	}()
 	return p
+}
+
+// receive returns when the connection ends, or brings a reply that nothing asked for.
+func (p *Process) receive() {
+	for {
+		var r reply
+		var err error
+		if r.fds, err = wire.Receive(p.conn, &r.Reply); err != nil {
+			return
+		}
+		p.setHeld(r.Held)
+		if r.Notice {
+			unixfd.CloseAll(wire.Files(r.fds)...)
+			continue
+		}
+		select {
+		case p.replies <- r:
+		default:
+			unixfd.CloseAll(wire.Files(r.fds)...)
+			return
+		}
+	}
 }
 
 // PID returns the process's id.
@@ -187,7 +207,7 @@ func (p *Process) call(ctx context.Context, request wire.Request, files ...*os.F
 	defer context.AfterFunc(ctx, p.signalKill)()
 	request.Version = wire.Version
 	if err := wire.Send(p.conn, &request, files...); err != nil {
-		p.signalKill()
+		p.conn.Close() // the watcher then ends the process, unless that has ended already
 		<-p.done
 		return reply{}, fmt.Errorf("send %s: %w: %w", request.Op, err, p.ended(ctx))
 	}
@@ -201,6 +221,9 @@ func (p *Process) call(ctx context.Context, request wire.Request, files ...*os.F
 		return reply{}, p.ended(ctx)
 	case r.Error != "":
 		unixfd.CloseAll(wire.Files(r.fds)...)
+		if r.NoSpace {
+			return reply{}, api.Errorf(api.CodeNoSpace, "%s", r.Error)
+		}
 		return reply{}, errors.New(r.Error)
 	}
 	if request.Op != wire.OpPrepare { // the jail is still open then
@@ -215,12 +238,21 @@ func (p *Process) ended(ctx context.Context) error {
 		return context.Cause(ctx)
 	}
 	<-p.done // so that the caller finds it ended
+	return p.EndedError()
+}
+
+// EndedError is the error of a call that the end of the process has broken.
+func (p *Process) EndedError() error {
+	if p.wasStarved() {
+		return errStarved
+	}
 	return api.Errorf(api.CodeNotRunning, "%w", p.Failure())
 }
 
 // signalKill reaches what the process has forked too, which the jail keeps in
 // its group. While the process exists, no other group can have that id.
 func (p *Process) signalKill() {
+	p.killed.Store(true)
 	if p.process.Signal(syscall.Signal(0)) == nil {
 		_ = syscall.Kill(-p.pid, syscall.SIGKILL)
 	}
@@ -230,6 +262,7 @@ func (p *Process) signalKill() {
 // Kill ends the process and waits for that.
 func (p *Process) Kill() {
 	// Asked to quit, it reaps its engine's process first.
+	p.killed.Store(true)
 	force := time.AfterFunc(quitGrace, p.signalKill)
 	defer force.Stop()
 	p.mu.Lock()

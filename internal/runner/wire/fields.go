@@ -28,12 +28,18 @@ func (r *Request) visit(field func(string, any)) {
 	field("has_device", &r.HasDevice)
 	field("own_netns", &r.OwnNetns)
 	field("has_scratch", &r.HasScratch)
+	field("durable_disk", &r.DurableDisk)
+	field("disk_reserve", &r.DiskReserve)
+	field("oom_score_adj", &r.OOMScoreAdj)
 	field("name", &r.Name)
 	field("since", &r.Since)
 }
 
 func (r *Reply) visit(field func(string, any)) {
 	field("error", &r.Error)
+	field("no_space", &r.NoSpace)
+	field("notice", &r.Notice)
+	field("held", &r.Held)
 	field("version", &r.Version)
 	field("capability", &r.Capabilities)
 	field("pid", &r.PID)

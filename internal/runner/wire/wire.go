@@ -2,12 +2,16 @@
 // may outlive the release that started it, so the protocol only grows.
 //
 // Each connection opens with a Reply from forkd-vmm that gives its version and
-// capabilities. After that it answers each Request with one Reply.
+// capabilities. After that it answers each Request with one Reply, and may send
+// notices between those.
 package wire
 
 // Version is raised when the protocol gains something that a capability can't
 // describe.
-const Version = 1
+const Version = 2
+
+// NoticeVersion is the first version in which a daemon takes notices.
+const NoticeVersion = 2
 
 // Descriptors that forkd-vmm starts with. Its standard error is the console log.
 const (
@@ -80,11 +84,26 @@ type Machine struct {
 	OwnNetns bool
 	// HasScratch says that the request has one more file, at its end.
 	HasScratch bool
+	// DurableDisk says that the private disk is to outlast the process, and may
+	// hold the writes of an earlier one.
+	DurableDisk bool
+	// DiskReserve is how many bytes of the host's disk the process leaves free.
+	DiskReserve int
+	// OOMScoreAdj, unless it is zero, becomes the process's oom_score_adj.
+	OOMScoreAdj int
 }
 
 // A Reply is a message from forkd-vmm.
 type Reply struct {
-	Error        string
+	Error string
+	// NoSpace says that the cause of Error is a full disk on the host.
+	NoSpace bool
+	// Notice marks a message that answers no request. It is sent when Held changes.
+	Notice bool
+	// Held says that the guest's writes are waiting for space on the host's disk.
+	// It is current in every message but the greeting.
+	Held bool
+
 	Version      int
 	Capabilities []Op
 	PID          int

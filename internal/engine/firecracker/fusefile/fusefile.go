@@ -25,6 +25,7 @@ const (
 	opOpen        = 14
 	opRead        = 15
 	opWrite       = 16
+	opFsync       = 20
 	opInit        = 26
 	opInterrupt   = 36
 	opBatchForget = 42
@@ -119,7 +120,11 @@ func answer(buf []byte, n int, disk engine.Disk) []byte {
 		if err != nil {
 			errno, out = unix.EIO, nil
 		}
-	default: // the kernel takes this as success for a flush and a sync
+	case opFsync:
+		if disk.Flush() != nil {
+			errno = unix.EIO
+		}
+	default: // the kernel takes this as success when a descriptor is closed
 		errno = unix.ENOSYS
 	}
 	le.PutUint32(buf, uint32(outHeader+len(out)))

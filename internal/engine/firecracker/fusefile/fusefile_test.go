@@ -40,6 +40,12 @@ func (d *lockedDisk) WriteAt(p []byte, off int64) (int, error) {
 	return d.Disk.WriteAt(p, off)
 }
 
+func (d *lockedDisk) Flush() error {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return d.Disk.Flush()
+}
+
 // The file is used by raw calls, since the runtime's poller would wait for itself.
 func TestKernelSeesTheDisk(t *testing.T) {
 	path := filepath.Join(t.TempDir(), "disk")
@@ -76,8 +82,8 @@ func TestKernelSeesTheDisk(t *testing.T) {
 		t.Errorf("a write past the end gave %v", err)
 	}
 	disk.mu.Lock()
-	if disk.Err = errors.New("broken"); !bytes.Equal(disk.Data, want) {
-		t.Error("the disk lacks what was written")
+	if disk.Err = errors.New("broken"); !bytes.Equal(disk.Data, want) || disk.Flushes != 1 {
+		t.Errorf("the disk lacks what was written, or was flushed %d times for one sync", disk.Flushes)
 	}
 	disk.mu.Unlock()
 	if _, err := unix.Pread(fd, got, 0); !errors.Is(err, unix.EIO) {

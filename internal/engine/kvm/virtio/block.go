@@ -12,11 +12,13 @@ import (
 const (
 	blkFSizeMax  = 1 << 1
 	blkFSegMax   = 1 << 2
+	blkFFlush    = 1 << 9
 	blkFTopology = 1 << 10
 	blkFDiscard  = 1 << 13
 
 	blkTIn      = 0
 	blkTOut     = 1
+	blkTFlush   = 4
 	blkTGetID   = 8
 	blkTDiscard = 11
 
@@ -36,7 +38,8 @@ const (
 	blkMaxDiscardSectors = 1 << 30 / sectorSize
 )
 
-// block has no write cache to flush: its disk doesn't outlive the host's uptime.
+// block offers a write cache. The driver in an older snapshot didn't take that
+// feature, and never flushes.
 type block struct {
 	disk  engine.Disk
 	chain virtq.Chain
@@ -58,7 +61,7 @@ func (b *block) describe() description {
 	le.PutUint32(config[40:], 1) // ranges in a discard
 	le.PutUint32(config[44:], 8) // their alignment
 	return description{
-		name: "block", id: 2, features: blkFSizeMax | blkFSegMax | blkFTopology | blkFDiscard,
+		name: "block", id: 2, features: blkFSizeMax | blkFSegMax | blkFFlush | blkFTopology | blkFDiscard,
 		queues: []uint16{128}, config: config, requests: []int{0},
 	}
 }
@@ -101,6 +104,8 @@ func (b *block) execute(kind uint32, sector uint64, room int) (written int, stat
 			_, err := b.disk.WriteAt(buf, at)
 			return err
 		})
+	case blkTFlush:
+		ok = b.disk.Flush() == nil
 	case blkTDiscard:
 		var r [blkDiscardSize]byte
 		in.CopyTo(r[:], blkHeaderSize)

@@ -20,7 +20,7 @@ type Device interface {
 	visit(*codec.Codec)
 }
 
-// description is fixed for good: running guests have read it.
+// description is fixed for good, but for new features: running guests have read it.
 type description struct {
 	name     string
 	id       uint32

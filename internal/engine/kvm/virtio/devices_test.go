@@ -43,6 +43,8 @@ func TestBlock(t *testing.T) {
 		{name: "write", request: request(1, 5, payload[:1024]...), at: 5 * 512, change: payload[:1024]},
 		{name: "large write", request: request(1, 1, payload...), at: 512, change: payload},
 		{name: "discard", request: discard(8, 16, 0), at: 4096, change: make([]byte, 8192)},
+		{name: "flush", request: request(4, 0)},
+		{name: "flush a broken disk", request: request(4, 0), broken: true, status: ioError},
 		{name: "id", request: request(8, 0), room: 20, reply: append([]byte("forkd"), make([]byte, 15)...)},
 		{name: "id in a small buffer", request: request(8, 0), room: 3, reply: []byte("for")},
 		{name: "read past the end", request: request(0, sectors-1), room: 1024, status: ioError},

@@ -12,11 +12,12 @@ import (
 	"github.com/forkd-go/forkd/internal/engine/kvm/virtq"
 )
 
-// Guests in snapshots have read all of this, so none of it may change.
+// Guests in snapshots have read all of this, so none of it may change. A feature may
+// be added, since a guest goes on with those that it took.
 func TestWhatGuestsSee(t *testing.T) {
 	for id, want := range map[uint32]string{
 		idNet:     "0x13000802b [256 256] 02666b6400020000" + "0000f0ff",
-		idBlock:   "0x130002406 [128] 0008000000000000" + "000001007e000000" + "0000000000000000" + "0300080000000000" + "0000000000002000" + "0100000008",
+		idBlock:   "0x130002606 [128] 0008000000000000" + "000001007e000000" + "0000000000000000" + "0300080000000000" + "0000000000002000" + "0100000008",
 		idConsole: "0x130000002 [2 2 8 8 128 64] 0000000002",
 		idBalloon: "0x130000024 [32 32 32] ",
 	} {

@@ -21,6 +21,7 @@ const (
 
 	flagFixedNewstyle = 1 << 0
 	flagHasFlags      = 1 << 0
+	flagSendFlush     = 1 << 2
 	flagSendTrim      = 1 << 5
 
 	optExportName = 1
@@ -34,6 +35,7 @@ const (
 	cmdRead  = 0
 	cmdWrite = 1
 	cmdDisc  = 2
+	cmdFlush = 3
 	cmdTrim  = 4
 
 	maxOption  = 8 << 10
@@ -83,7 +85,7 @@ func negotiate(conn io.ReadWriter, size int64) error {
 			out = append(be.AppendUint32(out, uint32(len(data))), data...)
 		}
 		if option == optGo {
-			reply(repInfo, be.AppendUint16(be.AppendUint64(be.AppendUint16(nil, infoExport), uint64(size)), flagHasFlags|flagSendTrim))
+			reply(repInfo, be.AppendUint16(be.AppendUint64(be.AppendUint16(nil, infoExport), uint64(size)), flagHasFlags|flagSendFlush|flagSendTrim))
 			reply(repInfo, be.AppendUint32(be.AppendUint32(be.AppendUint32(be.AppendUint16(nil, infoBlockSize), 1), 4096), maxPayload))
 			reply(repAck, nil)
 		} else {
@@ -129,6 +131,8 @@ func transmit(conn io.ReadWriter, disk engine.Disk) error {
 			}
 		case command == cmdWrite:
 			_, err = disk.WriteAt(buf[replySize:][:length], off)
+		case command == cmdFlush:
+			err = disk.Flush()
 		case command == cmdTrim:
 			err = disk.Discard(off, int64(length))
 		default:

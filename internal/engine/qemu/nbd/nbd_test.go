@@ -49,7 +49,7 @@ func TestNegotiation(t *testing.T) {
 	const magic = "0003e889045565a9"
 	want := hex.EncodeToString([]byte("NBDMAGICIHAVEOPT")) + "0001" +
 		magic + "00000008" + "80000001" + "00000000" + // no structured replies
-		magic + "00000007" + "00000003" + "0000000c" + "0000" + "0000000000002000" + "0021" +
+		magic + "00000007" + "00000003" + "0000000c" + "0000" + "0000000000002000" + "0025" +
 		magic + "00000007" + "00000003" + "0000000e" + "0003" + "00000001" + "00001000" + "00100000" +
 		magic + "00000007" + "00000001" + "00000000"
 	if got, err := converse(newDisk(), clientFlags, option(8, ""), opening[4:]); err != nil || hex.EncodeToString([]byte(got)) != want {
@@ -66,13 +66,14 @@ var exchanges = []struct {
 	{"read", [][]byte{request(0, 1, 2, ""), request(0, 0, diskSize, "")}, false, reply(0, "\x02\x03") + reply(0, string(enginetest.Pattern(diskSize)))},
 	{"write", [][]byte{request(1, 1, 2, "hi"), request(0, 0, 4, "")}, false, reply(0, "") + reply(0, "\x01hi\x04")},
 	{"trim", [][]byte{request(4, 1, 2, ""), request(0, 0, 4, "")}, false, reply(0, "") + reply(0, "\x01\x00\x00\x04")},
+	{"flush", [][]byte{request(3, 0, 0, "")}, false, reply(0, "")},
 	{"disconnect", [][]byte{request(2, 0, 0, ""), request(0, 0, 1, "")}, false, ""},
 	{"unknown", [][]byte{request(99, 0, 0, ""), request(0, 0, 1, "")}, false, reply(22, "") + reply(0, "\x01")},
 	{"outside", [][]byte{
 		request(0, diskSize, 1, ""), request(1, diskSize-1, 2, "hi"), request(0, math.MaxUint64, 2, ""),
 		request(0, math.MaxInt64, 2, ""), request(4, 0, math.MaxUint32, ""),
 	}, false, strings.Repeat(reply(22, ""), 5)},
-	{"broken disk", [][]byte{request(0, 0, 1, ""), request(1, 0, 2, "hi"), request(4, 0, 1, "")}, true, strings.Repeat(reply(5, ""), 3)},
+	{"broken disk", [][]byte{request(0, 0, 1, ""), request(1, 0, 2, "hi"), request(4, 0, 1, ""), request(3, 0, 0, "")}, true, strings.Repeat(reply(5, ""), 4)},
 }
 
 func TestRequests(t *testing.T) {
