@@ -44,10 +44,16 @@ func (o CreateOptions) Inherit(source Sandbox) CreateOptions {
 		maps.Copy(merged, over)
 		return merged
 	}
+	switch {
+	case source.OnTimeout == OnTimeoutAuto && (o.TTLSecs != nil || o.DeadlineUnix != 0):
+		o.OnTimeout = cmp.Or(o.OnTimeout, OnTimeoutKill)
+	case source.Workspace == "" || source.OnTimeout == OnTimeoutSuspend: // nobody chose a workspace's kill
+		o.OnTimeout = cmp.Or(o.OnTimeout, source.OnTimeout)
+	}
 	if source.Workspace == "" { // only a workspace itself never expires
 		o.TTLSecs = cmp.Or(o.TTLSecs, source.TTLSecs)
 	}
-	o.OnTimeout, o.Cold = cmp.Or(o.OnTimeout, source.OnTimeout), o.Cold || source.Cold
+	o.Cold = o.Cold || source.Cold
 	o.MemoryLimitMiB, o.CPULimit = cmp.Or(o.MemoryLimitMiB, source.MemoryLimitMiB), cmp.Or(o.CPULimit, source.CPULimit)
 	o.PerChildNetns = o.PerChildNetns || source.PerChildNetns
 	o.Env, o.Labels = merge(source.Env, o.Env), merge(source.Labels, o.Labels)

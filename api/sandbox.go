@@ -17,13 +17,16 @@ const (
 const (
 	OnTimeoutKill    = "kill"
 	OnTimeoutSuspend = "suspend"
+	// OnTimeoutAuto kills an idle sandbox, and suspends one that has a background
+	// job. It is the default unless a time to live or a deadline is given.
+	OnTimeoutAuto = "auto"
 )
 
 // CreateOptions are the settings of a sandbox.
 type CreateOptions struct {
 	TTLSecs        *int64            `json:"ttl_secs,omitempty" doc:"The sandbox times out when it has had no call for this long; 3600 by default, and 0 for never"`
 	DeadlineUnix   int64             `json:"deadline_unix,omitempty" doc:"It also times out at this time, even during a call. Forks don't inherit it, and a resume drops one that has passed"`
-	OnTimeout      string            `json:"on_timeout,omitempty" doc:"kill (the default), or suspend until its next call"`
+	OnTimeout      string            `json:"on_timeout,omitempty" doc:"kill; suspend until its next call; or auto, which suspends only a sandbox that has a background job. The default is auto, or kill if ttl_secs or deadline_unix is given"`
 	Env            map[string]string `json:"env,omitempty" doc:"For every command and the interpreter"`
 	Labels         map[string]string `json:"labels,omitempty"`
 	Volumes        []Volume          `json:"volumes,omitempty" doc:"Host folders to share; a remote caller's must be under an --allow-path"`
@@ -51,15 +54,17 @@ type Sandbox struct {
 	ForkedFrom    string  `json:"forked_from,omitempty" doc:"The running sandbox that it was forked from"`
 	Workspace     string  `json:"workspace,omitempty" doc:"The workspace that it belongs to"`
 	CreatedAtUnix int64   `json:"created_at_unix"`
-	ExpiresAtUnix int64   `json:"expires_at_unix,omitempty" doc:"When it times out unless a call comes first; absent if no timer runs"`
+	ExpiresAtUnix int64   `json:"expires_at_unix,omitempty" doc:"When it times out, or is removed after an auto timeout, unless a call comes first; absent if no timer runs"`
 	PID           int     `json:"pid" doc:"Its forkd-vmm, or 0 once that has ended"`
 	Netns         *string `json:"netns" doc:"With per_child_netns, what the link /proc/PID/ns/net says"`
 	GuestAddr     string  `json:"guest_addr" doc:"Its address on its own private network"`
 	Engine        string  `json:"engine"`
 	State         string  `json:"state" doc:"running, suspended or failed"`
 	Failure       string  `json:"failure,omitempty" doc:"Why it failed"`
-	FailureCause  string  `json:"failure_cause,omitempty" doc:"lost (the host has restarted), memory_limit, guest_panic or stopped"`
-	Warning       string  `json:"warning,omitempty" doc:"Hints that were not followed, or what its fork warned of"`
+	FailureCause  string  `json:"failure_cause,omitempty" doc:"lost (the host has restarted), memory_limit, out_of_memory, guest_panic or stopped"`
+	Hold          string  `json:"hold,omitempty" doc:"Why it is held, if it is. It is still running, and goes on by itself once the cause has gone"`
+	HoldCause     string  `json:"hold_cause,omitempty" doc:"disk_full"`
+	Warning       string  `json:"warning,omitempty" doc:"Hints that were not followed, what its fork warned of, or that its workspace was booted from its disk"`
 	CreateOptions
 
 	CreatedAtUnixMS int64 `json:"created_at_unix_ms"`

@@ -4,7 +4,7 @@ package api
 const (
 	WorkspaceRunning   = "running"
 	WorkspaceSuspended = "suspended"
-	// WorkspaceStale has lost its sandbox. It resumes from its last suspend.
+	// WorkspaceStale has lost its memory and its processes. A resume boots its disk.
 	WorkspaceStale = "stale"
 )
 
@@ -21,8 +21,9 @@ type Workspace struct {
 	Name              string  `json:"name"`
 	SourceSnapshotTag string  `json:"source_snapshot_tag"`
 	CurrentStateTag   *string `json:"current_state_tag" doc:"The snapshot of its last suspend, which can be forked"`
-	Status            string  `json:"status" doc:"running, suspended, or stale if its sandbox is lost"`
+	Status            string  `json:"status" doc:"running, suspended, or stale if its machine is lost"`
 	LiveSandboxID     *string `json:"live_sandbox_id" doc:"Null unless it is running"`
 	CreatedAtUnix     int64   `json:"created_at_unix"`
 	LastActiveUnix    int64   `json:"last_active_unix"`
+	Warning           string  `json:"warning,omitempty" doc:"That it is held, or that a resume had to start it afresh"`
 }

@@ -22,7 +22,7 @@ func createFlags(cmd *cobra.Command, o *api.CreateOptions) {
 		o.TTLSecs = new(int64(math.Ceil(secs)))
 		return err
 	})
-	flags.StringVar(&o.OnTimeout, "on-timeout", "", "then `kill` it, or suspend it until its next call (default kill)")
+	flags.StringVar(&o.OnTimeout, "on-timeout", "", "then `kill` it; suspend it until its next call; or auto, which suspends it only if it has a background job (default auto, or kill with --ttl)")
 	flags.Var(pairs{into: &o.Labels}, "label", "attach a label; repeatable")
 	volumeFlag(cmd, &o.Volumes)
 	networkFlags(cmd, &o.Network)

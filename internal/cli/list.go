@@ -72,7 +72,9 @@ func (a *app) lsCommand() *cobra.Command {
 					if quiet {
 						fmt.Println(s.ID)
 					}
-					if s.FailureCause != "" {
+					if s.HoldCause != "" {
+						s.State = "held (" + s.HoldCause + ")"
+					} else if s.FailureCause != "" {
 						s.State += " (" + s.FailureCause + ")"
 					}
 					rows = append(rows, fmt.Sprintf("%s\t%s\t%s\t%s\t%d\t%s\t%s\t%s",
@@ -92,7 +94,7 @@ func (a *app) killCommand() *cobra.Command {
 	var tag string
 	var all bool
 	cmd := &cobra.Command{
-		Use: "kill ID... | --tag TAG | --all", Short: "End sandboxes", Example: "  forkd kill --tag python",
+		Use: "kill ID... | --tag TAG | --all", Short: "End sandboxes; a workspace's is suspended instead", Example: "  forkd kill --tag python",
 		Args: func(cmd *cobra.Command, ids []string) error {
 			byTag := cmd.Flags().Changed("tag")
 			if (len(ids) > 0) == (byTag || all) || (byTag && all) {
@@ -115,22 +117,21 @@ func (a *app) killCommand() *cobra.Command {
 	return a.reporting(cmd)
 }
 
-// sweep ends the sandboxes that match. Those of workspaces are suspended instead.
+// sweep kills the sandboxes that match, and returns those that have gone.
 func sweep(ctx context.Context, c *client.Client, match func(api.Sandbox) bool) (ended []string, failures error) {
 	sandboxes, failures := c.Sandboxes(ctx)
 	var ids []string
 	for _, s := range sandboxes {
 		if !match(s) {
 			continue
-		} else if s.Workspace == "" || s.State == api.StateFailed {
+		}
+		if s.Workspace == "" {
 			ids = append(ids, s.ID)
-		} else if _, err := c.SuspendWorkspace(ctx, s.Workspace); api.CodeOf(err) == api.CodeNotFound {
-			ids = append(ids, s.ID)
-		} else if failures = errors.Join(failures, err); err == nil {
-			note("The workspace %s is suspended; forkd workspace delete removes it.", s.Workspace)
+		} else {
+			failures = errors.Join(failures, killWorkspace(ctx, c, s))
 		}
 	}
-	ended, err := removeAll(ids, killer(ctx, c))
+	ended, err := removeAll(ids, func(id string) (string, error) { return id, c.Sandbox(id).Kill(ctx) })
 	return ended, errors.Join(failures, err)
 }
 
@@ -140,8 +141,26 @@ func killer(ctx context.Context, c *client.Client) func(string) (string, error) 
 		if err != nil {
 			return "", err
 		}
+		// If this fails, the kill says why.
+		if info, _ := s.Info(ctx); info.Workspace != "" {
+			return s.ID, killWorkspace(ctx, c, info)
+		}
 		return s.ID, s.Kill(ctx)
 	}
+}
+
+// killWorkspace kills a workspace's sandbox, and says what is left of it.
+func killWorkspace(ctx context.Context, c *client.Client, s api.Sandbox) error {
+	if err := c.Sandbox(s.ID).Kill(ctx); err != nil {
+		return err
+	}
+	switch w, _ := c.Workspace(ctx, s.Workspace); w.Status { // the kill has succeeded in any case
+	case api.WorkspaceSuspended:
+		note("The workspace %s is suspended; forkd workspace delete removes it.", w.Name)
+	case api.WorkspaceStale:
+		note("The workspace %s is stopped, without its memory; forkd workspace resume starts it, and forkd workspace delete removes it.", w.Name)
+	}
+	return nil
 }
 
 func (a *app) pingCommand() *cobra.Command {

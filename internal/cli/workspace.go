@@ -23,7 +23,7 @@ func (a *app) workspaceCommand() *cobra.Command {
 	suspend.Flags().Bool("diff", true, "") // every suspend stores only changes
 	hide(suspend, "diff")
 	cmd.AddCommand(a.workspaceCreateCommand(), suspend, a.workspaceListCommand(),
-		a.onWorkspace("resume NAME", "Start a workspace; prints its sandbox's id", resumeWorkspace),
+		a.onWorkspace("resume NAME", "Start a workspace; prints its sandbox's id", (*client.Client).ResumeWorkspace),
 		a.reporting(&cobra.Command{
 			Use: "delete NAME...", Short: "Remove workspaces, with their sandboxes and their state",
 			Example: "  forkd workspace delete dev", Args: arguments(1, -1),
@@ -34,13 +34,6 @@ func (a *app) workspaceCommand() *cobra.Command {
 	return cmd
 }
 
-func resumeWorkspace(c *client.Client, ctx context.Context, name string) (api.Workspace, error) { //nolint:revive // the shape of a method
-	if w, err := c.Workspace(ctx, name); err == nil && w.Status == api.WorkspaceStale {
-		note("%s has lost its sandbox, and starts again from %s.", name, *cmp.Or(w.CurrentStateTag, &w.SourceSnapshotTag))
-	}
-	return c.ResumeWorkspace(ctx, name)
-}
-
 func (a *app) onWorkspace(use, short string, change func(*client.Client, context.Context, string) (api.Workspace, error)) *cobra.Command {
 	cmd := &cobra.Command{
 		Use: use, Short: short, Args: arguments(1, 1),
@@ -48,6 +41,9 @@ func (a *app) onWorkspace(use, short string, change func(*client.Client, context
 			w, err := change(c, ctx, args[0])
 			if err != nil {
 				return err
+			}
+			if w.Warning != "" {
+				note("The workspace %s: %s.", w.Name, w.Warning)
 			}
 			return a.report(w, func() { fmt.Println(*cmp.Or(w.LiveSandboxID, w.CurrentStateTag, &w.Status)) })
 		}),

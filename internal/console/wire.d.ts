@@ -10,6 +10,7 @@ interface Sandbox {
   engine: string;
   state: string;
   failure?: string;
+  hold?: string;
   warning?: string;
   ttl_secs?: number;
   deadline_unix?: number;

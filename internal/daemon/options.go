@@ -57,6 +57,7 @@ type Options struct {
 
 	MaxSandboxes int
 	Work         sandbox.Limits
+	Timeouts     sandbox.Timeouts
 	Requests     server.Limits
 	StallTimeout time.Duration
 
@@ -91,6 +92,9 @@ func (o *Options) AddFlags(flags *pflag.FlagSet) {
 	flags.IntVar(&o.Work.MinFreeDiskMiB, "min-free-disk-mib", 256, "begin no sandbox or snapshot while the home's disk has less available")
 	flags.IntVar(&o.Work.MaxBranches, "max-branches", 256, "the most branches that a tenant may have in progress")
 	flags.IntVar(&o.Work.MaxBuilds, "max-builds", 64, "the most builds, compactions, unpacks and pulls that a tenant may have in progress")
+	flags.DurationVar(&o.Timeouts.DefaultTTL, "default-ttl", time.Hour, "the time to live of a sandbox that is given none")
+	flags.DurationVar(&o.Timeouts.KeepFor, "keep-for", 7*24*time.Hour, "how long a sandbox stays that was suspended because it had a background job at its default timeout")
+	flags.IntVar(&o.Timeouts.MaxKept, "max-kept", 100, "the most such sandboxes that a tenant may have; the oldest is removed")
 	flags.IntVar(&o.Requests.MaxRequests, "max-requests", 4096, "the most requests that a tenant may have in progress")
 	flags.IntVar(&o.Requests.MaxUploadMiB, "max-upload-mib", 128<<10, "the largest file, tar or pack that may be uploaded")
 	flags.DurationVar(&o.StallTimeout, "stall-timeout", 10*time.Minute, "drop a client that sends none of its body, or takes none of its reply, for this long")

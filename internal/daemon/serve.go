@@ -90,7 +90,7 @@ func Serve(ctx context.Context, h home.Home, o Options) error {
 	hostName, _ := os.Hostname() // a node is known by its hint too
 	manager, err := sandbox.Open(ctx, sandbox.Config{
 		Home: h, CacheDir: cache, Programs: filepath.Dir(self), Engine: o.Engine, NodeName: cmp.Or(o.NodeName, hostName),
-		NoEmulation: exposed, MaxSandboxes: o.MaxSandboxes, Limits: o.Work, Spares: o.Spares, Ephemeral: o.Ephemeral,
+		NoEmulation: exposed, MaxSandboxes: o.MaxSandboxes, Limits: o.Work, Timeouts: o.Timeouts, Spares: o.Spares, Ephemeral: o.Ephemeral,
 		DNS: o.DNS, PrivateRanges: privateRanges, Registries: registries,
 		APIPorts: ports, CgroupParent: o.CgroupParent, Probes: o.Probes, Metrics: rest.Metrics,
 		Tenants: func() tenant.Table { return rest.Access().Tenants },

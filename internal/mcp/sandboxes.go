@@ -25,7 +25,7 @@ func (c count) value() int { return *cmp.Or(c.N, new(1)) }
 type spawnInput struct {
 	SnapshotTag string `json:"snapshot_tag,omitempty" jsonschema:"A tag from list_snapshots or branch_sandbox; python by default"`
 	count
-	TTLSecs   *int64            `json:"ttl_secs,omitempty" jsonschema:"It is killed when it has had no call for this long; 3600 by default"`
+	TTLSecs   *int64            `json:"ttl_secs,omitempty" jsonschema:"It is killed when it has had no call for this long. By default it times out after 3600, and is then only suspended if it has a background job"`
 	Env       map[string]string `json:"env,omitempty" jsonschema:"Environment variables for all that runs in it"`
 	Labels    map[string]string `json:"labels,omitempty" jsonschema:"Notes that list_sandboxes shows"`
 	NoNetwork bool              `json:"no_network,omitempty" jsonschema:"Cut it off from the internet"`
@@ -84,7 +84,7 @@ func (s server) addSandboxTools() {
 		})
 
 	add(s, "kill_sandbox", destroys,
-		"End a sandbox for good, with its files and processes. Its forks and branches live on. Call this on each sandbox that you made, once you are done with it.",
+		"End a sandbox for good, with its files and processes. Its forks and branches live on, and a workspace's sandbox is only suspended. Call this on each sandbox that you made, once you are done with it.",
 		func(ctx context.Context, c *client.Client, in target) (done, error) {
 			return done{true}, in.on(c).Kill(ctx)
 		})

@@ -36,7 +36,7 @@ func (m *Manager) launcherOf(ctx context.Context, template record, tag string) (
 	cold := template.Options.Cold && (template.Workspace == "" || !m.keepsMemory(ctx, snap))
 	template.descendFrom(tag, snap, cold)
 	l, err := m.owningLauncher(ctx, snap, &template, startFrom(tag, cold))
-	if err == nil {
+	if err == nil && !l.options.Durable { // a pool's children have no durable disk
 		l.pool = m.pools.get(k)
 	}
 	return l, err
@@ -79,7 +79,7 @@ func (m *Manager) spawn(ctx context.Context, tenant string, count *int, prepare 
 // admit ends a reservation. It lists the children, or with err destroys them.
 func (m *Manager) admit(tenant string, children []*Sandbox, err error) ([]api.Sandbox, error) {
 	for i := 0; i < len(children) && err == nil; i++ {
-		err = children[i].record.write(m.sandboxDir(children[i].id), recordName)
+		err = children[i].record.create(m.sandboxDir(children[i].id))
 	}
 	if err != nil {
 		var destroyed sync.WaitGroup

@@ -37,6 +37,20 @@ func (s *Sandbox) setMove(move *hop.Move) {
 	s.move = move
 }
 
+// beginMove and Manager.unlist exclude each other: a sandbox is either moved or removed.
+func (s *Sandbox) beginMove(move *hop.Move) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	switch {
+	case s.gone:
+		return NoSandbox(s.id)
+	case s.move != nil:
+		return beingMoved(s.id)
+	}
+	s.move = move
+	return nil
+}
+
 // storeMove needs the turn. A nil move ends one.
 func (s *Sandbox) storeMove(move *hop.Move) error {
 	next := s.record
@@ -87,10 +101,10 @@ func (m *Manager) Depart(ctx context.Context, move hop.Move) (p hop.Parcel, err 
 	r, _ := s.state()
 	if err := cmp.Or(checkMove(move), checkPortable(s.id, r.Options)); err != nil {
 		return p, err
-	} else if s.moving() != nil {
-		return p, beingMoved(s.id)
 	}
-	s.setMove(&move)
+	if err := s.beginMove(&move); err != nil {
+		return p, err
+	}
 	s.awaitCalls(ctx)
 	var space json.RawMessage
 	if k := (store.Key{Tenant: s.tenant, Name: r.Workspace}); k.Name != "" {

@@ -39,8 +39,9 @@ func (s *Sandbox) eval(ctx context.Context, r api.EvalRequest, streamed bool, em
 	}
 	defer s.manager.metrics.observeExec(kindEval, time.Now())
 	var reply proto.EvalResult
-	err = s.use(ctx, limit, func(ctx context.Context, m *machine.Machine) error {
-		return m.Stream(ctx, proto.OpEval, request, &reply, emit.emit)
+	err = s.use(ctx, limit, func(ctx context.Context, m *machine.Machine) (err error) {
+		reply, err = follow[proto.EvalResult](ctx, m, proto.OpEval, request, nil, emit)
+		return err
 	})
 	result := api.EvalResult{
 		Result: reply.Result, Output: api.Output{Truncated: reply.Truncated},

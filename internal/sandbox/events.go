@@ -94,26 +94,53 @@ func (s *Sandbox) announceSince(was record) {
 	case now.Suspended != "" && was.Suspended == "":
 		s.announce(api.Change{Kind: api.ChangeSandboxSuspended})
 	case now.Suspended != "":
-	case was.Suspended != "" && now.Snapshot == was.Snapshot && now.Base == was.Base:
+	case now.Recovery != "", was.Suspended != "" && now.Snapshot == was.Snapshot && now.Base == was.Base:
 		s.announce(api.Change{Kind: api.ChangeSandboxResumed})
 	default:
 		s.announce(api.Change{Kind: api.ChangeSandboxRolledBack})
 	}
 }
 
-// watchOver announces the end of a machine, which may be nil, unless that was asked for.
+// watchOver makes a machine, which may be nil, the sandbox's own. It announces
+// each hold, and the machine's end unless that was asked for.
 func (s *Sandbox) watchOver(l *life) {
 	if l == nil {
 		return
 	}
-	s.manager.tasks.Go(func() {
-		<-l.Done()
+	l.KeepWhenHeld()
+	whileCurrent := func(announce func()) {
 		_ = s.inTurn(s.doomed, func() error { // it fails for a sandbox that has gone
 			if s.life == l {
-				s.announceFailure()
+				announce()
 			}
 			return nil
 		})
+	}
+	announced := false // whether watchers know it as held
+	announceHold := func() {
+		held := l.held()
+		switch {
+		case held == announced || !l.running():
+			return
+		case held:
+			s.announce(api.Change{Kind: api.ChangeSandboxHeld, Cause: api.CauseDiskFull})
+		default:
+			s.announce(api.Change{Kind: api.ChangeSandboxReleased})
+		}
+		announced = held
+	}
+	s.manager.tasks.Go(func() {
+		for l.running() {
+			held, changed := l.Held()
+			if held != announced {
+				whileCurrent(announceHold)
+			}
+			select {
+			case <-changed:
+			case <-l.Done():
+			}
+		}
+		whileCurrent(s.announceFailure)
 	})
 }
 

@@ -89,7 +89,7 @@ func (s *Sandbox) run(ctx context.Context, c proto.Command, stdin []byte, limit 
 	defer s.manager.metrics.observeExec(kindCommand, time.Now())
 	var exit proto.Exit
 	err := s.use(ctx, limit, func(ctx context.Context, m *machine.Machine) (err error) {
-		exit, err = m.Follow(ctx, proto.OpRun, c, stdin, emit.emit)
+		exit, err = follow[proto.Exit](ctx, m, proto.OpRun, c, stdin, emit)
 		return err
 	})
 	if e, ok := errors.AsType[*proto.Error](err); ok {

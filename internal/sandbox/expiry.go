@@ -21,12 +21,21 @@ func (s *Sandbox) renew(calls int) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.calls, s.active = s.calls+calls, time.Now()
+	if calls > 0 {
+		s.overdue = time.Time{}
+	}
 	s.armLocked()
 }
 
 // dueLocked returns when the sandbox times out as things stand, or zero for never.
 func (s *Sandbox) dueLocked() (due time.Time) {
-	if s.record.Suspended != "" || s.gone {
+	if s.gone {
+		return due
+	}
+	if s.record.Suspended != "" {
+		if keptAt, keepFor := s.record.keptAt(), s.manager.config.KeepFor; !keptAt.IsZero() && keepFor > 0 && s.calls == 0 {
+			due = keptAt.Add(keepFor)
+		}
 		return due
 	}
 	if s.calls == 0 && s.record.ttl() > 0 {
@@ -61,22 +70,43 @@ func (s *Sandbox) expiredLocked() bool {
 
 func (s *Sandbox) expire() {
 	s.mu.Lock()
-	expired, suspend := s.expiredLocked(), s.record.Options.OnTimeout == api.OnTimeoutSuspend && s.life.running()
+	expired, onTimeout, l, overdue := s.expiredLocked(), s.record.Options.OnTimeout, s.life, s.overdue
 	if !expired {
 		s.armLocked() // the wall clock may have been set back
 	}
 	s.mu.Unlock()
-	switch ctx := context.Background(); {
-	case !expired:
-	case !suspend:
-		_ = s.manager.remove(s.tenant, s.id, api.CauseTimeout) // a caller may just have
-	default:
-		if err := s.inTurn(ctx, func() error { return s.suspendInTurn(ctx, byTimeout) }); err != nil {
-			slog.Warn("an idle sandbox runs on", "id", s.id, "error", err)
-			s.mu.Lock()
-			s.reprieve = time.Now().Add(retrySuspend)
-			s.mu.Unlock()
-			s.renew(0)
-		}
+	if !expired {
+		return
 	}
+	keep := l.running() && onTimeout != api.OnTimeoutKill
+	if keep && onTimeout == api.OnTimeoutAuto {
+		// One that can't be suspended is kept running, within the same bound.
+		keepFor := s.manager.config.KeepFor
+		tooLong := keepFor > 0 && !overdue.IsZero() && time.Since(overdue) > keepFor
+		keep = !tooLong && l.hasJob()
+	}
+	if keep {
+		s.suspendIdle()
+		return
+	}
+	// A call may have come meanwhile, or have removed it.
+	_ = s.manager.remove(s, api.CauseTimeout, s.expiredLocked)
+}
+
+// suspendIdle suspends a sandbox that has timed out. If that fails, its time to live starts afresh.
+func (s *Sandbox) suspendIdle() {
+	ctx := context.Background()
+	err := s.inTurn(ctx, func() error { return s.suspendInTurn(ctx, byTimeout) })
+	if err == nil {
+		s.manager.trimKept(s.tenant)
+		return
+	}
+	slog.Warn("a sandbox that timed out couldn't be suspended, and keeps running", "id", s.id, "error", err)
+	s.mu.Lock()
+	s.reprieve = time.Now().Add(retrySuspend)
+	if s.overdue.IsZero() {
+		s.overdue = time.Now()
+	}
+	s.mu.Unlock()
+	s.renew(0)
 }

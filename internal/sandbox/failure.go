@@ -15,7 +15,7 @@ var bootID = sync.OnceValue(func() string {
 	return strings.TrimSpace(string(id))
 })
 
-var errLost = errors.New("it was lost when the host restarted: only snapshots, suspended sandboxes and workspaces outlast that")
+var errLost = errors.New("it was lost when the host restarted: only snapshots, suspended sandboxes and workspaces' disks outlast that")
 
 // failure explains a sandbox that is neither running nor suspended.
 func (s *Sandbox) failure(r record) (cause string, err error) {

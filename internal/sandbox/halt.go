@@ -3,6 +3,7 @@ package sandbox
 import (
 	"cmp"
 	"context"
+	"errors"
 	"time"
 
 	"github.com/forkd-go/forkd/internal/guest/proto"
@@ -29,14 +30,21 @@ func (h *halt) begin(ctx context.Context, sync, pause bool) (warning string, err
 	defer cancel()
 	stop := context.AfterFunc(h.doomed, cancel)
 	defer stop()
+	if err := h.checkNotHeld(ctx); err != nil {
+		return "", cmp.Or(context.Cause(h.doomed), err)
+	}
+	ctx, stopWatching := h.untilHeld(ctx, heldGrace)
+	defer stopWatching()
 	if warning, err = h.freeze(ctx, sync); err != nil {
 		return "", cmp.Or(context.Cause(h.doomed), err)
 	}
 	if h.frozen = true; pause {
 		ctx, cancel := within(context.Background(), answerTimeout, "the machine didn't pause")
 		defer cancel()
-		h.paused = time.Now()
-		err = h.Pause(ctx)
+		asked := time.Now()
+		if err = h.Pause(ctx); err == nil {
+			h.paused = asked
+		}
 	}
 	return warning, err
 }
@@ -99,10 +107,32 @@ func (h *halt) end(pause time.Duration) error {
 	}
 	stop := context.AfterFunc(h.doomed, cancel) // only now: a cancelled Resume would end the process
 	defer stop()
-	if h.err = cmp.Or(h.err, h.Agent.Hello(ctx, nil)); h.err == nil && h.resumed != nil && h.pause > 0 {
+	if h.err = cmp.Or(h.err, h.thaw(ctx)); h.err == nil && h.resumed != nil && h.pause > 0 {
 		h.resumed(h.pause)
 	}
 	return h.err
+}
+
+// thaw doesn't wait long for a guest that is held. That thaws once it is
+// released, and the next halt waits for it.
+func (h *halt) thaw(ctx context.Context) error {
+	thawed, settled := make(chan error, 1), make(chan struct{})
+	h.settled = settled
+	go func() { // it ends with the agent's connection at the latest
+		defer close(settled)
+		thawed <- h.Agent.Hello(context.Background(), nil)
+	}()
+	ctx, stopWatching := h.untilHeld(ctx, heldGrace)
+	defer stopWatching()
+	select {
+	case err := <-thawed:
+		return err
+	case <-ctx.Done():
+	}
+	if cause := context.Cause(ctx); !errors.Is(cause, errDiskFull) {
+		return cause
+	}
+	return nil
 }
 
 // freeze stops the workload, so that it is frozen in every child too.

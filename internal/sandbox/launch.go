@@ -6,7 +6,10 @@ import (
 	"time"
 
 	"github.com/forkd-go/forkd/api"
+	"github.com/forkd-go/forkd/internal/guest/proto"
 	"github.com/forkd-go/forkd/internal/network"
+	"github.com/forkd-go/forkd/internal/runner/disk"
+	"github.com/forkd-go/forkd/internal/runner/vmm"
 	"github.com/forkd-go/forkd/internal/sandbox/machine"
 	"github.com/forkd-go/forkd/internal/store"
 )
@@ -20,6 +23,8 @@ const (
 type start struct {
 	cold   bool
 	waking machine.Waking
+	// diskOf, with cold, is the place of an ended machine whose durable disk is to be booted.
+	diskOf vmm.Place
 	// What to call the snapshot, and what to do if this host can't restore it.
 	what, advice string
 }
@@ -73,6 +78,10 @@ func (m *Manager) launcher(ctx context.Context, snap *store.Snapshot, r *record,
 	if r.Snapshot, r.Engine, r.Booted = snap.ID, l.host.Engine.Name, nil; st.cold {
 		r.Booted = &l.host.Platform
 	}
+	if r.Workspace != "" {
+		r.DiskFormat = disk.Format
+		l.options.Durable, l.options.DiskOf = true, st.diskOf
+	}
 	l.record = *r
 	l.options.Volumes = r.Options.Volumes
 	if l.policy, err = network.NewPolicy(r.Options.Network); err != nil {
@@ -108,7 +117,7 @@ func (l *launcher) launch(ctx context.Context, id string) (*life, error) {
 
 func (m *Manager) startChild(ctx context.Context, tenant string, host *machine.Host, snap *store.Snapshot, cold bool, o machine.Options) (*machine.Machine, error) {
 	child, err := m.inSlot(ctx, tenant, func() (*machine.Machine, error) {
-		if err := m.checkMemory(); err != nil { // its siblings may have taken what there was
+		if err := m.checkMemoryFor(snap.Settings.MemoryBytes()); err != nil { // its siblings may have taken what there was
 			return nil, err
 		}
 		if cold {
@@ -121,11 +130,22 @@ func (m *Manager) startChild(ctx context.Context, tenant string, host *machine.H
 	if err != nil || !cold || o.Waking == machine.Frozen {
 		return child, err
 	}
-	if err := warmCold(ctx, child, snap.Settings, o.Env); err != nil {
-		defer child.Destroy()
-		return nil, fmt.Errorf("boot cold: %w", child.Explain(err))
+	err = child.Explain(warmCold(ctx, child, snap.Settings, o.Env))
+	if err != nil && o.DiskOf != "" && answers(ctx, child) {
+		// A server that won't start on the recovered disk must not lock the user out of its files.
+		child.Warning, err = fmt.Sprintf("warming it failed: %.1000s", err), nil
+	}
+	if err != nil {
+		child.Destroy()
+		return nil, fmt.Errorf("boot cold: %w", err)
 	}
 	return child, nil
+}
+
+func answers(ctx context.Context, m *machine.Machine) bool {
+	ctx, cancel := context.WithTimeout(ctx, answerTimeout)
+	defer cancel()
+	return m.Agent.Call(ctx, proto.OpPing, nil, nil) == nil
 }
 
 // inSlot has a start queue among its tenant's first. So a large request can't get

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"time"
 
 	"github.com/forkd-go/forkd/api"
 	"github.com/forkd-go/forkd/internal/durable"
@@ -51,7 +52,10 @@ func (s *Sandbox) suspendInTurn(ctx context.Context, why string) error {
 	defer txn.Close()
 	_, err := s.capture(ctx, how{sync: true, instead: func(c captured) (err error) {
 		next := s.record
-		next.Suspended, next.Booted = why, nil
+		next.Suspended, next.Booted, next.DiskFormat, next.Recovery = why, nil, 0, ""
+		if why == byTimeout && next.Options.OnTimeout == api.OnTimeoutAuto {
+			next.KeptNS = time.Now().UnixNano()
+		}
 		if next.Snapshot, err = txn.PutManifest(c.Manifest); err != nil {
 			return err
 		}
@@ -66,17 +70,20 @@ func (s *Sandbox) suspendInTurn(ctx context.Context, why string) error {
 	return nil
 }
 
-// Resume starts a suspended sandbox where it stopped. If it fails, the sandbox
-// stays suspended.
+// Resume starts a suspended sandbox where it stopped, or boots the disk of a
+// workspace's sandbox that has failed. If it fails, the sandbox is as it was.
 func (s *Sandbox) Resume(ctx context.Context) (api.Sandbox, error) {
 	defer s.busy()()
 	err := s.inTurn(ctx, func() error {
-		if s.life.running() {
+		switch {
+		case s.life.running():
 			return nil
-		} else if s.record.Suspended == "" {
-			return s.notRunning(s.record)
+		case s.record.Suspended != "":
+			return s.resumeInTurn(ctx)
+		case s.hasDurableDisk(s.record):
+			return s.recoverInTurn(ctx)
 		}
-		return s.resumeInTurn(ctx)
+		return s.notRunning(s.record)
 	})
 	return s.Info(), err
 }
@@ -128,7 +135,8 @@ func (s *Sandbox) restart(ctx context.Context, snap *store.Snapshot, next record
 	if next.Suspended != "" && !next.interrupted() && next.pastDeadline() {
 		next.Options.DeadlineUnix = 0
 	}
-	next.Generation, next.Suspended = next.Generation+1, ""
+	next.Generation++
+	next.Suspended, next.KeptNS, next.Recovery = "", 0, ""
 	l, err := s.manager.launcher(ctx, snap, &next, st)
 	if err != nil {
 		return err
@@ -137,6 +145,12 @@ func (s *Sandbox) restart(ctx context.Context, snap *store.Snapshot, next record
 	child, err := l.launch(ctx, s.id)
 	if err != nil {
 		return err
+	}
+	if st.diskOf != "" {
+		next.Recovery = recoveredWarning
+		if child.Warning != "" {
+			next.Recovery += "; " + child.Warning
+		}
 	}
 	if err = s.become(next, child, "rolled back"); err != nil {
 		s.manager.end(child)
@@ -220,10 +234,10 @@ func (s *Sandbox) destroy() {
 }
 
 // dropRecord has a later daemon finish a removal that is cut short. The record of
-// a suspended sandbox must not outlast its blobs in a power cut.
+// a suspended sandbox or a durable disk must not outlast its blobs in a power cut.
 func (s *Sandbox) dropRecord() {
 	dir := s.manager.sandboxDir(s.id)
-	if r, _ := s.state(); os.Remove(filepath.Join(dir, recordName)) == nil && r.Suspended != "" {
+	if r, _ := s.state(); os.Remove(filepath.Join(dir, recordName)) == nil && r.outlastsMachine() {
 		_ = durable.SyncDir(dir) // at worst it comes back damaged, and can be removed again
 	}
 }
@@ -240,12 +254,18 @@ func (s *Sandbox) destroyInTurn() {
 // release leaves the sandbox, and its blobs, to the next daemon.
 func (s *Sandbox) release() {
 	s.retire("left by its daemon", func() {
-		if s.manager.config.Ephemeral && s.record.Suspended == "" {
+		switch ephemeral := s.manager.config.Ephemeral; {
+		case ephemeral && !s.record.outlastsMachine():
 			s.destroyInTurn()
-		} else if s.life != nil {
+			return
+		case s.life == nil:
+			return
+		case ephemeral:
+			s.life.Kill() // its workspace's next resume boots the disk
+		default:
 			s.life.Release()
-			s.life.Disconnect()
-			s.life.AwaitVolumes()
 		}
+		s.life.Disconnect()
+		s.life.AwaitVolumes()
 	})
 }

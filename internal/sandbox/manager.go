@@ -17,7 +17,6 @@ import (
 	"github.com/forkd-go/forkd/api"
 	"github.com/forkd-go/forkd/internal/durable"
 	"github.com/forkd-go/forkd/internal/home"
-	"github.com/forkd-go/forkd/internal/hop"
 	"github.com/forkd-go/forkd/internal/image"
 	"github.com/forkd-go/forkd/internal/network"
 	"github.com/forkd-go/forkd/internal/runner/cgroup"
@@ -40,6 +39,7 @@ type Config struct {
 	NoEmulation  bool
 	MaxSandboxes int
 	Limits
+	Timeouts
 	// Spares is how many processes wait for a fork.
 	Spares int
 	// Ephemeral makes sandboxes end with this process.
@@ -112,6 +112,7 @@ func Open(ctx context.Context, config Config) (_ *Manager, err error) {
 		return nil, err
 	}
 	m.store.BeforeWrite = config.BeforeWrite
+	m.store.Reserve = 2 * config.diskReserve() // so that a snapshot fails before any guest is held for it
 	m.register(config.Metrics)
 	m.openNode()
 	node, err := config.Home.Node()
@@ -130,6 +131,7 @@ func Open(ctx context.Context, config Config) (_ *Manager, err error) {
 		return nil, err
 	}
 	host := machine.Host{Store: m.store, VMM: m.programs.vmm.path, RunDir: config.Home.RunDir(), Node: node, Cgroups: cgroups, Spares: spares, SkipSpares: config.SkipSpares}
+	host.DiskReserve = config.diskReserve()
 	if m.engines, err = newChooser(config, host, m.programs); err == nil {
 		err = m.adopt(ctx)
 	}
@@ -219,26 +221,4 @@ func (m *Manager) List(tenant string) []api.Sandbox {
 		list = append(list, s.Measure())
 	}
 	return list
-}
-
-// Delete ends a sandbox and frees all that it held.
-func (m *Manager) Delete(tenant, id string) error { return m.remove(tenant, id, "") }
-
-func (m *Manager) remove(tenant, id, cause string) error {
-	m.mu.Lock()
-	s, err := m.getLocked(tenant, id)
-	if err == nil && s.moving() != nil { // it would come back on the other node
-		err = beingMoved(id)
-	}
-	if err == nil {
-		m.node.removed.Put(id, departure{tenant, hop.Removed})
-		delete(m.sandboxes, id)
-		m.addLocked(use{tenant, sandboxesUsed}, -1)
-	}
-	m.mu.Unlock()
-	if err == nil {
-		s.destroy()
-		s.announce(api.Change{Kind: api.ChangeSandboxRemoved, Cause: cause})
-	}
-	return err
 }

@@ -29,7 +29,7 @@ func (m *Manager) register(registry prometheus.Registerer) {
 		failures: add.NewCounterVec(prometheus.CounterOpts{Name: "forkd_sandbox_failures_total", Help: "Sandboxes that ended unasked."}, []string{"cause"}),
 	}
 	// A series that starts at zero has a rate from its first event on.
-	for _, cause := range []string{api.CauseLost, api.CauseMemoryLimit, api.CauseGuestPanic, api.CauseStopped} {
+	for _, cause := range []string{api.CauseLost, api.CauseMemoryLimit, api.CauseOutOfMemory, api.CauseGuestPanic, api.CauseStopped} {
 		m.metrics.failures.WithLabelValues(cause)
 	}
 	for _, labels := range [][2]string{{api.ModeLive, kindCommand}, {api.ModeDiff, kindEval}} {
@@ -37,15 +37,21 @@ func (m *Manager) register(registry prometheus.Registerer) {
 		m.metrics.exec.WithLabelValues(labels[1])
 	}
 
-	overSandboxes := func(name, help string, figure func(record, *life) int64) {
-		add.NewGaugeFunc(prometheus.GaugeOpts{Name: name, Help: help}, func() (sum float64) {
+	sumOf := func(figure func(record, *life) int64) func() float64 {
+		return func() (sum float64) {
 			for _, s := range m.all() {
 				sum += float64(figure(s.state()))
 			}
 			return sum
-		})
+		}
+	}
+	overSandboxes := func(name, help string, figure func(record, *life) int64) {
+		add.NewGaugeFunc(prometheus.GaugeOpts{Name: name, Help: help}, sumOf(figure))
 	}
 	one := map[bool]int64{true: 1}
+	add.NewGaugeFunc(prometheus.GaugeOpts{
+		Name: "forkd_sandboxes_held", Help: "Running sandboxes that are waiting for the host.", ConstLabels: prometheus.Labels{"cause": api.CauseDiskFull},
+	}, sumOf(func(_ record, l *life) int64 { return one[l.held()] }))
 	overSandboxes("forkd_sandboxes_active", "Sandboxes that are running.", func(_ record, l *life) int64 { return one[l.running()] })
 	overSandboxes("forkd_sandboxes_suspended", "Sandboxes that are suspended.", func(r record, _ *life) int64 { return one[r.Suspended != ""] })
 	overSandboxes("forkd_sandboxes_private_bytes", "Memory that running sandboxes share with nothing.", func(_ record, l *life) (private int64) {

@@ -2,6 +2,8 @@ package sandbox
 
 import (
 	"cmp"
+	"math"
+	"slices"
 	"strings"
 	"time"
 
@@ -9,15 +11,16 @@ import (
 	"github.com/forkd-go/forkd/internal/network"
 )
 
-const (
-	defaultTTLSecs = 3600
-	maxLabelBytes  = 16 << 10
-)
+const maxLabelBytes = 16 << 10
 
 // newRecord checks a sandbox's options, and fills in their defaults.
 func (m *Manager) newRecord(tenant string, o api.CreateOptions) (record, error) {
 	r := record{Version: recordVersion, Tenant: tenant, CreatedNS: time.Now().UnixNano(), Warning: ignoredHints(o)}
-	o.TTLSecs, o.OnTimeout = cmp.Or(o.TTLSecs, new(int64(defaultTTLSecs))), cmp.Or(o.OnTimeout, api.OnTimeoutKill)
+	if o.TTLSecs == nil && o.DeadlineUnix == 0 {
+		o.OnTimeout = cmp.Or(o.OnTimeout, api.OnTimeoutAuto)
+	}
+	o.OnTimeout = cmp.Or(o.OnTimeout, api.OnTimeoutKill)
+	o.TTLSecs = cmp.Or(o.TTLSecs, new(int64(math.Ceil(m.config.DefaultTTL.Seconds()))))
 	o.LiveFork, o.Prewarm, o.Hugepages = true, false, false
 	var err error
 	if o.Volumes, err = cleanVolumes(o.Volumes); err != nil {
@@ -29,8 +32,8 @@ func (m *Manager) newRecord(tenant string, o api.CreateOptions) (record, error) 
 }
 
 func checkOptions(o api.CreateOptions) error {
-	if o.OnTimeout != api.OnTimeoutKill && o.OnTimeout != api.OnTimeoutSuspend {
-		return invalid("on_timeout is %.80q: give kill or suspend", o.OnTimeout)
+	if !slices.Contains([]string{api.OnTimeoutKill, api.OnTimeoutSuspend, api.OnTimeoutAuto}, o.OnTimeout) {
+		return invalid("on_timeout is %.80q: give kill, suspend or auto", o.OnTimeout)
 	}
 	if err := checkLimits(o); err != nil {
 		return err

@@ -55,6 +55,13 @@ type record struct {
 	// Booted is set for a machine that has only that snapshot's disk.
 	Booted *engine.Platform `json:"booted,omitempty"`
 
+	// DiskFormat is set while its machine has a durable disk, over that of Snapshot.
+	DiskFormat int `json:"disk_format,omitempty"`
+	// Recovery is set if its machine was booted from the last one's durable disk, and says so.
+	Recovery string `json:"recovery,omitempty"`
+	// KeptNS is when the timeout auto suspended it.
+	KeptNS int64 `json:"kept_ns,omitempty"`
+
 	// Move is set while it is on its way to another node, and ArrivedBy names its last.
 	Move      *hop.Move `json:"move,omitempty"`
 	ArrivedBy string    `json:"arrived_by,omitempty"`
@@ -71,6 +78,9 @@ func (r record) wakes() bool { return r.Suspended == byTimeout || r.interrupted(
 // interrupted says whether it was suspended for no reason of its own.
 func (r record) interrupted() bool { return r.Suspended == byMove || r.Suspended == byStop }
 
+// outlastsMachine reports whether the sandbox has stored state that needs no process.
+func (r record) outlastsMachine() bool { return r.Suspended != "" || r.DiskFormat != 0 }
+
 func (r record) ttl() time.Duration { return time.Duration(*r.Options.TTLSecs) * time.Second }
 
 func (r *record) descendFrom(tag string, snap *store.Snapshot, cold bool) {
@@ -82,13 +92,17 @@ func (r record) hold(s *store.Store) []*store.Hold {
 	return []*store.Hold{s.Hold(r.Snapshot), s.Hold(r.Base)}
 }
 
-// write doesn't sync: what would lose the file also ends a running sandbox.
-func (r record) write(dir, name string) error {
+// create writes a sandbox's first record. That is synced only for a durable disk,
+// since what would lose the file also ends any other running sandbox.
+func (r record) create(dir string) error {
+	if r.DiskFormat != 0 {
+		return r.publish(dir)
+	}
 	data, err := json.Marshal(r)
 	if err != nil {
 		return err
 	}
-	return os.WriteFile(filepath.Join(dir, name), data, 0o600)
+	return os.WriteFile(filepath.Join(dir, recordName), data, 0o600)
 }
 
 // publish replaces the record with one that outlasts a reboot. If it fails, the old one stays.

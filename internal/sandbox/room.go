@@ -19,6 +19,13 @@ type Limits struct {
 	MinFreeMemoryMiB, MinFreeDiskMiB int
 }
 
+// diskReserve returns how many bytes of the home's disk no guest may take, so that
+// the daemon can still write its records.
+func (l Limits) diskReserve() int64 {
+	const mostMiB = 32
+	return int64(min(l.MinFreeDiskMiB, mostMiB)) << 20
+}
+
 // A use is one tenant's count of one thing.
 type use struct{ tenant, what string }
 
@@ -114,14 +121,19 @@ func (m *Manager) memory(enough int64) (space gauge.Space, bound string, err err
 	return space, bound, err
 }
 
-func (m *Manager) checkMemory() error {
-	floor := m.config.MinFreeMemoryMiB
+func (m *Manager) checkMemory() error { return m.checkMemoryFor(0) }
+
+// checkMemoryFor leaves room for a new guest to grow into its RAM, above the floor.
+// Few guests write all of theirs, so a large one counts as an eighth of what there is.
+func (m *Manager) checkMemoryFor(guestBytes int64) error {
+	floor := int64(m.config.MinFreeMemoryMiB) << 20
 	if floor == 0 {
 		return nil
 	}
-	memory, bound, err := m.memory(int64(floor) << 20)
-	if err == nil && memory.Available>>20 < int64(floor) {
-		return api.Errorf(api.CodeCapacity, "%s has %d MiB of memory available, and keeps %d MiB free: remove or suspend sandboxes, or lower --min-free-memory-mib", bound, memory.Available>>20, floor)
+	memory, bound, err := m.memory(floor + guestBytes)
+	if need := floor + min(guestBytes, memory.Total/8); err == nil && memory.Available < need {
+		return api.Errorf(api.CodeCapacity, "%s has %d MiB of memory available, and starts no machine below %d MiB: remove or suspend sandboxes, or lower --min-free-memory-mib",
+			bound, memory.Available>>20, need>>20)
 	}
 	return err
 }

@@ -1,6 +1,7 @@
 package sandbox
 
 import (
+	"cmp"
 	"context"
 	"sync"
 	"sync/atomic"
@@ -49,6 +50,7 @@ type Sandbox struct {
 	active     time.Time
 	expiry     *time.Timer
 	reprieve   time.Time // expiry doesn't fire before this
+	overdue    time.Time // since when its timeout has failed to suspend it; zero after a call
 	gone       bool      // removed, or left to the next daemon
 }
 
@@ -72,7 +74,7 @@ func (m *Manager) newSandbox(id string, r record, l *life) *Sandbox {
 	s.doomed, s.doom = context.WithCancelCause(context.Background())
 
 	s.gate = m.gateOf(r, l)
-	if l != nil || r.Suspended != "" {
+	if l != nil || r.outlastsMachine() {
 		s.kept = r.hold(m.store)
 	}
 	return s
@@ -105,7 +107,7 @@ func (s *Sandbox) Info() api.Sandbox {
 	r, l := s.state()
 	info := api.Sandbox{
 		ID: s.id, SnapshotTag: r.SnapshotTag, ForkedFrom: r.ForkedFrom, Workspace: r.Workspace, CreatedAtUnix: r.CreatedNS / int64(time.Second),
-		GuestAddr: network.GuestAddress, Engine: r.Engine, State: api.StateRunning, Warning: r.Warning, CreateOptions: r.Options,
+		GuestAddr: network.GuestAddress, Engine: r.Engine, State: api.StateRunning, Warning: cmp.Or(r.Recovery, r.Warning), CreateOptions: r.Options,
 		CreatedAtUnixMS: r.CreatedNS / int64(time.Millisecond), ExpiresAtUnix: s.expiresAtUnix(), Node: s.manager.config.NodeName,
 	}
 	switch {
@@ -114,6 +116,9 @@ func (s *Sandbox) Info() api.Sandbox {
 			info.MemSizeMiB = l.origin.Settings.MemoryMiB
 		}
 		info.Jail, info.Netns = l.describeJail()
+		if l.held() {
+			info.Hold, info.HoldCause = errDiskFull.Error(), api.CauseDiskFull
+		}
 	case r.Suspended != "":
 		info.State = api.StateSuspended
 	default:
@@ -146,6 +151,9 @@ func (s *Sandbox) notRunning(r record) error {
 		return api.Errorf(api.CodeNotRunning, "sandbox %s is suspended: resume it first", s.id)
 	}
 	_, err := s.failure(r)
+	if s.hasDurableDisk(r) {
+		return api.Errorf(api.CodeNotRunning, "sandbox %s has failed: %w; forkd workspace resume %s boots its disk", s.id, err, r.Workspace)
+	}
 	return api.Errorf(api.CodeNotRunning, "sandbox %s has failed: %w", s.id, err)
 }
 
@@ -204,6 +212,11 @@ func (s *Sandbox) use(ctx context.Context, limit time.Duration, calls func(conte
 	if err != nil {
 		return err
 	}
+	if err := l.checkNotHeld(ctx); err != nil {
+		return err
+	}
+	ctx, stopWatching := l.untilHeld(ctx, heldPatience)
+	defer stopWatching()
 	if limit > 0 {
 		var cancel context.CancelFunc
 		ctx, cancel = within(ctx, limit, "the guest didn't answer")

@@ -29,6 +29,9 @@ func (s *Sandbox) Update(ctx context.Context, request api.UpdateRequest) (api.Sa
 	err := s.inTurn(ctx, func() error {
 		next := s.record
 		o := &next.Options
+		if o.OnTimeout == api.OnTimeoutAuto && (request.TTLSecs != nil || request.DeadlineUnix != nil && *request.DeadlineUnix != 0) {
+			o.OnTimeout = api.OnTimeoutKill // a timeout that the user chose does as it says
+		}
 		o.TTLSecs, o.OnTimeout = cmp.Or(request.TTLSecs, o.TTLSecs), cmp.Or(request.OnTimeout, o.OnTimeout)
 		if request.DeadlineUnix != nil {
 			if o.DeadlineUnix = *request.DeadlineUnix; o.DeadlineUnix != s.record.Options.DeadlineUnix {

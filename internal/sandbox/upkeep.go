@@ -33,7 +33,7 @@ func (m *Manager) Verify(ctx context.Context, tenant string, tags []string) (api
 		}
 	}
 	for _, s := range m.owned(tenant) {
-		if len(tags) > 0 || s.Info().State == api.StateFailed {
+		if r, l := s.state(); len(tags) > 0 || !l.running() && !r.outlastsMachine() {
 			continue
 		}
 		report.Sandboxes++
@@ -66,27 +66,12 @@ func (s *Sandbox) holdRecord() []*store.Hold {
 	return s.record.hold(s.manager.store)
 }
 
-// condemnIfFailed keeps later calls from reviving a failed sandbox. It spares one
-// that a rollback is reviving now.
-func (s *Sandbox) condemnIfFailed() (failed bool) {
-	if s.Info().State == api.StateFailed {
-		_ = s.inTurn(context.Background(), func() error { // it may have been removed
-			s.mu.Lock()
-			defer s.mu.Unlock()
-			failed = !s.life.running() && s.record.Suspended == ""
-			s.gone = s.gone || failed
-			return nil
-		})
-	}
-	return failed
-}
-
 // Cleanup removes a tenant's failed sandboxes and branches, and what the store
 // doesn't need.
 func (m *Manager) Cleanup(tenant string) (api.Cleaned, error) {
 	report, before := api.Cleaned{Sandboxes: []string{}, Branches: []string{}}, m.store.Freed()
 	for _, s := range m.owned(tenant) {
-		if s.condemnIfFailed() && m.Delete(tenant, s.id) == nil {
+		if m.removeIfFailed(s) {
 			report.Sandboxes = append(report.Sandboxes, s.id)
 		}
 	}

@@ -33,8 +33,9 @@ type workspace struct {
 	ActiveUnix  int64             `json:"active_unix"`
 }
 
-// Workspaces are sandboxes with names. Each suspend also leaves a tag, so one
-// whose sandbox is lost, as in a reboot, resumes from there.
+// Workspaces are sandboxes with names and durable disks, so one whose machine is
+// lost boots its disk. Each suspend also leaves a tag, from which one that has no
+// such disk resumes.
 type Workspaces struct {
 	manager *Manager
 	busy    turns.Keys[store.Key]
@@ -120,6 +121,10 @@ func (ws *Workspaces) describe(k store.Key, w workspace) api.Workspace {
 		defer s.mu.Unlock()
 		if s.life.running() {
 			info.Status, info.LiveSandboxID, info.LastActiveUnix = api.WorkspaceRunning, &s.id, s.active.Unix()
+			info.Warning = s.record.Recovery
+			if s.life.held() {
+				info.Warning = s.life.heldError().Error()
+			}
 		} else if s.record.Suspended != "" {
 			info.Status = api.WorkspaceSuspended
 		}
@@ -186,7 +191,7 @@ func (ws *Workspaces) recover() {
 		if r, _ := s.state(); r.Workspace != "" && r.Suspended == "" {
 			w, err := ws.read(store.Key{Tenant: s.tenant, Name: r.Workspace})
 			if api.CodeOf(err) == api.CodeNotFound || err == nil && w.Sandbox != s.id {
-				_ = m.Delete(s.tenant, s.id) // nothing else runs yet
+				_ = m.remove(s, "", nil) // nothing else runs yet
 			}
 		}
 	}
@@ -238,7 +243,7 @@ func (ws *Workspaces) fork(ctx context.Context, k store.Key, w *workspace) error
 	}
 	w.Sandbox = children[0].ID
 	if err := ws.write(k, w); err != nil {
-		return errors.Join(err, ws.manager.Delete(k.Tenant, w.Sandbox))
+		return errors.Join(err, ws.removeSandbox(k, w))
 	}
 	return nil
 }
@@ -250,47 +255,101 @@ func (ws *Workspaces) Suspend(ctx context.Context, tenant, name string) (api.Wor
 
 // suspend finds no workspace unless its sandbox is only, if that is set.
 func (ws *Workspaces) suspend(ctx context.Context, k store.Key, only *Sandbox) (api.Workspace, error) {
-	tenant, name := k.Tenant, k.Name
 	return ws.change(ctx, k, func(w *workspace, s *Sandbox) error {
 		if only != nil && s != only {
 			return NoSandbox(only.id)
 		} else if s == nil {
-			return api.Errorf(api.CodeNotRunning, "the workspace %q has lost its sandbox: resume it first", name)
+			return api.Errorf(api.CodeNotRunning, "the workspace %q has lost its sandbox: resume it first", k.Name)
 		}
-		if err := s.suspend(ctx); err != nil {
-			return err
-		}
-		w.StateTag = new(w.stateTag(name))
-		err := s.branch(context.WithoutCancel(ctx), store.Key{Tenant: tenant, Name: *w.StateTag}, true, how{live: true}, func(_ *store.Txn, m *store.Manifest) error {
-			m.Parent = nil // so that no cascade takes it
-			return nil
-		})
-		if err != nil {
-			return err
-		}
-		ws.manager.announceSnapshot(api.ChangeSnapshotReady, store.Key{Tenant: tenant, Name: *w.StateTag}, 0)
-		return ws.write(k, w)
+		return ws.suspendLocked(ctx, k, w, s)
 	})
 }
 
-// Resume starts a workspace.
+func (ws *Workspaces) suspendLocked(ctx context.Context, k store.Key, w *workspace, s *Sandbox) error {
+	if err := s.suspend(ctx); err != nil {
+		return err
+	}
+	w.StateTag = new(w.stateTag(k.Name))
+	tag := store.Key{Tenant: k.Tenant, Name: *w.StateTag}
+	err := s.branch(context.WithoutCancel(ctx), tag, true, how{live: true}, func(_ *store.Txn, m *store.Manifest) error {
+		m.Parent = nil // so that no cascade takes it
+		return nil
+	})
+	if err != nil {
+		return err
+	}
+	ws.manager.announceSnapshot(api.ChangeSnapshotReady, tag, 0)
+	return ws.write(k, w)
+}
+
+// stop is what a kill does to a workspace's sandbox: it suspends it. A machine that
+// can't be suspended, since it is held or its guest doesn't answer, is ended and
+// leaves its disk. kept is false for a sandbox that has nothing of the workspace's.
+func (ws *Workspaces) stop(ctx context.Context, k store.Key, s *Sandbox) (kept bool, err error) {
+	_, err = ws.change(ctx, k, func(w *workspace, own *Sandbox) error {
+		r, l := s.state()
+		if own != s {
+			return nil
+		}
+		if r.Suspended == "" && !l.running() {
+			kept = s.hasDurableDisk(r)
+			return nil
+		}
+		kept = true
+		err := ws.suspendLocked(ctx, k, w, s)
+		stuck := l.held() || api.CodeOf(err) == api.CodeTimeout || api.CodeOf(err) == api.CodeNotRunning
+		if err != nil && stuck && s.powerOff(ctx) {
+			return nil
+		}
+		return err
+	})
+	if !kept && api.CodeOf(err) == api.CodeNotFound { // the workspace has gone
+		return false, nil
+	}
+	return kept, err
+}
+
+// Resume starts a workspace: where it was suspended, or else from its disk, or else
+// from its last suspend.
 func (ws *Workspaces) Resume(ctx context.Context, tenant, name string) (api.Workspace, error) {
 	k := store.Key{Tenant: tenant, Name: name}
-	return ws.change(ctx, k, func(w *workspace, s *Sandbox) (err error) {
-		if s != nil && s.Info().State != api.StateFailed {
-			_, err = s.Resume(ctx)
+	var warning string
+	info, err := ws.change(ctx, k, func(w *workspace, s *Sandbox) error {
+		if s != nil {
+			if r, l := s.state(); l.running() || r.Suspended != "" || s.hasDurableDisk(r) {
+				_, err := s.Resume(ctx)
+				return err
+			}
+		}
+		if err := ws.removeSandbox(k, w); err != nil { // first, as it takes room
 			return err
 		}
-		_ = ws.manager.Delete(tenant, w.Sandbox) // first, as it takes room; it may be gone already
+		warning = "it has lost its sandbox, and starts again from " + *cmp.Or(w.StateTag, &w.SourceTag)
 		return ws.fork(ctx, k, w)
 	})
+	info.Warning = cmp.Or(warning, info.Warning)
+	return info, err
+}
+
+// removeSandbox destroys a workspace's sandbox, if it still has one.
+func (ws *Workspaces) removeSandbox(k store.Key, w *workspace) error {
+	s, err := ws.manager.Get(k.Tenant, w.Sandbox)
+	if err == nil {
+		err = ws.manager.remove(s, "", nil)
+	}
+	if api.CodeOf(err) == api.CodeNotFound {
+		return nil
+	}
+	return err
 }
 
 // Delete removes a workspace, its sandbox and its tag.
 func (ws *Workspaces) Delete(ctx context.Context, tenant, name string) error {
 	k := store.Key{Tenant: tenant, Name: name}
 	_, err := ws.change(ctx, k, func(w *workspace, _ *Sandbox) error {
-		_ = ws.manager.Delete(tenant, w.Sandbox) // it may be lost
+		if err := ws.removeSandbox(k, w); err != nil {
+			return err
+		}
 		// A first suspend that was cut short may have left the tag, and not its name.
 		err := ws.manager.RemoveSnapshot(context.WithoutCancel(ctx), tenant, *cmp.Or(w.StateTag, new(w.stateTag(name))), false, true)
 		if err != nil && api.CodeOf(err) != api.CodeNotFound {

@@ -46,8 +46,8 @@ func (s *server) addSandboxRoutes() {
 	reply(s, operation("get-sandbox", "GET "+sandboxPath, "Describe a sandbox", http.StatusOK),
 		func(_ context.Context, in *Target) (api.Sandbox, error) { return in.sandbox.Measure(), nil })
 
-	act(s, operation("delete-sandbox", "DELETE "+sandboxPath, "End a sandbox", http.StatusNoContent),
-		func(ctx context.Context, in *Target) error { return s.manager.Delete(callerOf(ctx).tenant, in.ID) })
+	act(s, operation("delete-sandbox", "DELETE "+sandboxPath, "End a sandbox, or suspend that of a workspace", http.StatusNoContent),
+		func(ctx context.Context, in *Target) error { return s.manager.Kill(ctx, callerOf(ctx).tenant, in.ID) })
 
 	reply(s, operation("ping", "POST "+sandboxPath+"/ping", "Ask the guest's agent for a sign of life", http.StatusOK),
 		func(ctx context.Context, in *Target) (api.Pong, error) { return in.sandbox.Ping(ctx) })

@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -242,7 +243,7 @@ func newCgroup(t *testing.T) string {
 		}
 		check(t, cgroups.WriteFile("/sys/fs/cgroup", "cgroup.subtree_control", "+memory +cpu +pids"))
 	}
-	path := filepath.Join("/", strings.TrimPrefix(cgroupOf(t, os.Getpid(), "memory"), cgroupMount(t, "memory")), "forkd-test-"+itoa(os.Getpid()))
+	path := filepath.Join("/", strings.TrimPrefix(cgroupOf(t, os.Getpid(), "memory"), cgroupMount(t, "memory")), "forkd-test-"+rand.Text()[:8])
 	for _, controller := range []string{"memory", "cpu", "pids"} {
 		dir := cgroupMount(t, controller) + path
 		if !strings.HasPrefix(dir, cgroupOf(t, os.Getpid(), controller)+"/") {

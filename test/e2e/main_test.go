@@ -143,8 +143,10 @@ func (d *daemon) kill() {
 }
 
 // newHome returns a home with no daemon, in which nothing outlives the test.
-func newHome(t *testing.T) *daemon {
-	d := &daemon{home: filepath.Join(t.TempDir(), "home")}
+func newHome(t *testing.T) *daemon { return newHomeIn(t, t.TempDir()) }
+
+func newHomeIn(t *testing.T, dir string) *daemon {
+	d := &daemon{home: filepath.Join(dir, "home")}
 	t.Cleanup(func() {
 		ctx, cancel := context.WithTimeout(context.Background(), testenv.Patience)
 		defer cancel()

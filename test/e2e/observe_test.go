@@ -4,7 +4,6 @@ import (
 	"encoding/json"
 	"fmt"
 	"strings"
-	"syscall"
 	"testing"
 
 	"github.com/forkd-go/forkd/api"
@@ -33,14 +32,14 @@ func TestALifeIsObserved(t *testing.T) {
 	check(t, second(s.Resume(ctx)))
 	check(t, second(s.Rollback(ctx, "b")))
 	d.cli(t, "rmi", "b")
-	check(t, syscall.Kill(infoOf(t, s).PID, syscall.SIGKILL))
+	refused(t, second(s.Exec(ctx, api.ExecRequest{Command: probe("reboot")})), api.CodeNotRunning)
 	seen.expect(t, "sandbox.created "+s.ID, "snapshot.writing b", "snapshot.ready b", "sandbox.suspended "+s.ID, "sandbox.resumed "+s.ID,
 		"sandbox.rolled_back "+s.ID, "snapshot.removed b", "sandbox.failed "+s.ID+" stopped")
 	check(t, second(s.Update(ctx, api.UpdateRequest{TTLSecs: new(int64(1))})))
 	seen.expect(t, "sandbox.removed "+s.ID+" timeout")
 
 	d.request(t, d.Token(), "POST", "/v1/sandboxes/"+secret+"/exec", "{")
-	contains(t, d.metrics(t), "forkd_fork_seconds_count 1\n", `forkd_pause_seconds_count{mode="live"} 1`, `forkd_exec_seconds_count{kind="command"} 1`,
+	contains(t, d.metrics(t), "forkd_fork_seconds_count 1\n", `forkd_pause_seconds_count{mode="live"} 1`, `forkd_exec_seconds_count{kind="command"} 2`,
 		`forkd_sandbox_failures_total{cause="stopped"} 1`, `forkd_request_failures_total{code="not_found"} 2`,
 		`forkd_request_failures_total{code="unauthorized"} 1`, `forkd_request_failures_total{code="invalid_request"} 1`, "forkd_snapshots_total 1\n")
 	d.cli(t, "stop")

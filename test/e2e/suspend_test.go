@@ -151,7 +151,11 @@ func TestWorkspaces(t *testing.T) {
 	contains(t, d.try(t, nil, "rmi", *w.CurrentStateTag).stderr, "last suspend of the workspace")
 	put(t, s, "/work", "never suspended")
 
+	// A workspace that has lost even its disk still has its last suspend.
 	check(t, syscall.Kill(infoOf(t, s).PID, syscall.SIGKILL))
+	disks, _ := filepath.Glob(filepath.Join(home.Home(d.home).RunDir(), s.ID, "*.writes"))
+	equal(t, "its durable disks", len(disks), 1)
+	check(t, os.Remove(disks[0]))
 	eventually(t, "it is stale", func() bool { return strings.Contains(d.cli(t, "workspace", "list"), "stale") })
 	got := d.try(t, nil, "workspace", "resume", name)
 	contains(t, got.stderr, "starts again from "+*w.CurrentStateTag)

@@ -85,7 +85,10 @@ export function suspend({ id }) {
 export const resume = async ({ id }) => toast(await call("POST", `${sandboxPath(id)}/resume`).then(() => `Resumed ${short(id)}.`, reason));
 
 /** @param {Sandbox} sandbox */
-export function kill({ id }) {
-  const text = "Its memory, processes and files are lost. Its branches and forks stay.";
-  ask({ title: `Kill ${short(id)}?`, text, verb: "Kill", danger: true }, () => call("DELETE", sandboxPath(id)).then(() => `Killed ${short(id)}.`));
+export function kill({ id, workspace }) {
+  const text = workspace
+    ? `It belongs to the workspace ${workspace}, so it is suspended and keeps its files. forkd workspace delete removes it.`
+    : "Its memory, processes and files are lost. Its branches and forks stay.";
+  const done = `${workspace ? "Stopped" : "Killed"} ${short(id)}.`;
+  ask({ title: `Kill ${short(id)}?`, text, verb: "Kill", danger: true }, () => call("DELETE", sandboxPath(id)).then(() => done));
 }

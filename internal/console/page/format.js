@@ -47,3 +47,9 @@ export function reason(error) {
   const text = error instanceof Error ? error.message : String(error);
   return (text.charAt(0).toUpperCase() + text.slice(1)).split("\n").map(visible).join("\n");
 }
+
+/**
+ * A sandbox that is held is still running, as far as the API's state goes.
+ * @param {Sandbox} sandbox
+ */
+export const stateOf = (sandbox) => (sandbox.hold ? "held" : sandbox.state);

@@ -22,8 +22,17 @@ function memory({ mem_size_mib = 0, memory_private_bytes: own = 0, memory_shared
 }
 
 /** @param {Sandbox} s */
+function whenIdle(s) {
+  if (!s.ttl_secs) return "Never times out";
+  const after = `after ${duration(s.ttl_secs * 1000)}`;
+  if (s.on_timeout === "auto") return `Killed ${after}, or suspended if it has a background job`;
+  return `${s.on_timeout === "suspend" ? "Suspended" : "Killed"} ${after}`;
+}
+
+/** @param {Sandbox} s */
 const overview = (s) => [
   s.failure && notice(reason(s.failure), "bad"),
+  s.hold && notice(reason(s.hold)),
   s.warning && notice(reason(s.warning)),
   memory(s),
   section(
@@ -41,7 +50,7 @@ const overview = (s) => [
   section(
     "Settings",
     facts({
-      "When idle": s.ttl_secs === 0 ? "Never times out" : `${s.on_timeout === "suspend" ? "Suspended" : "Killed"} after ${duration((s.ttl_secs ?? 3600) * 1000)}`,
+      "When idle": whenIdle(s),
       Deadline: !!s.deadline_unix && moment(s.deadline_unix),
       Network: s.network?.mode ?? "public",
       Allowed: chips(s.network?.allow?.map(visible)),

@@ -2,6 +2,7 @@
 
 import * as actions from "./actions.js";
 import { badge, button, el, patch } from "./dom.js";
+import { stateOf } from "./format.js";
 import { changesPanel, denialsPanel, logPanel, overviewPanel } from "./panels.js";
 import { state } from "./store.js";
 import { hasTerminal, terminalPanel } from "./terminal.js";
@@ -70,7 +71,7 @@ export function sandboxView(id) {
     update() {
       const s = state.sandboxes.get(id);
       if (!s) return;
-      patch(title, el("h2", "mono", id), badge(s.state));
+      patch(title, el("h2", "mono", id), badge(stateOf(s)));
       fork.disabled = branch.disabled = pause.disabled = s.state === "failed";
       patch(pause, s.state === "suspended" ? "Resume" : "Suspend");
       panel?.update();

@@ -1,7 +1,7 @@
 // The tree. Only the rows in view are in the document, so its size costs little.
 
 import { badge, byId, el, patch } from "./dom.js";
-import { bytes, count, pairs, short } from "./format.js";
+import { bytes, count, pairs, short, stateOf } from "./format.js";
 import { grow, rowsOf } from "./lineage.js";
 import { select, selected } from "./selection.js";
 import { state } from "./store.js";
@@ -28,11 +28,12 @@ function describe({ sandbox: s, snapshot }) {
     return [el("i", "mark snapshot"), el("b", "name", snapshot.tag), snapshot.status === "ready" ? el("span", "size", ...size) : badge(snapshot.status)];
   }
   if (!s) return [];
+  const shown = stateOf(s);
   return [
-    el("i", { class: "mark", "data-kind": s.state, role: "img", "aria-label": s.state }),
+    el("i", { class: "mark", "data-kind": shown, role: "img", "aria-label": shown }),
     el("span", "name mono", short(s.id)),
     el("span", "labels", [s.workspace, ...pairs(s.labels)].filter(Boolean).join("  ")),
-    s.state === "running" ? el("span", "size", s.memory_private_bytes ? bytes(s.memory_private_bytes) : "") : badge(s.state),
+    shown === "running" ? el("span", "size", s.memory_private_bytes ? bytes(s.memory_private_bytes) : "") : badge(shown),
   ];
 }
 

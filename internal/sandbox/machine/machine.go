@@ -34,6 +34,8 @@ type Host struct {
 	VMM      func() string // the path of forkd-vmm
 	RunDir   string        // gets a folder for each machine
 	Node     string        // ends each machine's id
+	// DiskReserve is how many bytes of RunDir's filesystem machines leave free.
+	DiskReserve int64
 
 	Cgroups *cgroup.Parent // may be nil if no machine has limits
 	Spares  *Spares        // may be nil
@@ -52,6 +54,10 @@ type Options struct {
 	KernelArgs string
 	// Outlive keeps the machine running when this process ends.
 	Outlive bool
+	// Durable keeps the machine's disk, with all that its guest has synced, however
+	// the machine ends. DiskOf may name an ended one whose disk a boot takes over.
+	Durable bool
+	DiskOf  vmm.Place
 	// Gate is nil for a machine with no network.
 	Gate   *network.Gate
 	Limits cgroup.Limits
@@ -75,6 +81,8 @@ type Machine struct {
 	Gate  *network.Gate
 	link  *network.Link
 	*vmm.Process
+	// Warning is what went wrong in a start that succeeded all the same.
+	Warning string
 
 	volumes atomic.Pointer[volume.Server]
 }
@@ -107,10 +115,12 @@ func (h *Host) start(ctx context.Context, manifest *store.Manifest, l vmm.Launch
 	l.Machine = wire.Machine{
 		Engine: h.Engine.Name, VCPUs: manifest.Settings.VCPUs, MemoryBytes: int(manifest.Settings.MemoryBytes()),
 		KernelArgs: proto.AgentArgs + " " + o.KernelArgs, TSCkHz: int(h.Platform.TSCkHz), Outlive: o.Outlive,
+		DurableDisk: o.Durable, DiskReserve: int(h.DiskReserve), OOMScoreAdj: vmm.OOMScoreAdj(o.Durable),
 	}
+	l.DiskOf = o.DiskOf
 	l.Info, l.Bounds = h.Engine, vmm.Bounds{Parent: h.Cgroups, Limits: o.Limits, Netns: o.Netns}
 	m := &Machine{ID: o.ID}
-	if h.Spares != nil && o.ID == "" && l.Saved != nil && o.Limits == (cgroup.Limits{}) && !o.Netns {
+	if h.Spares != nil && o.ID == "" && l.Saved != nil && o.Limits == (cgroup.Limits{}) && !o.Netns && !o.Durable {
 		spare, started := h.Spares.take(h, l)
 		defer started()
 		m.ID, m.Process = spare.id, spare.Process
@@ -207,7 +217,7 @@ func (m *Machine) Explain(err error) error {
 	// The port closes a moment before the process is seen to end.
 	select {
 	case <-m.Done():
-		return api.Errorf(api.CodeNotRunning, "%w", m.Failure())
+		return m.EndedError()
 	case <-time.After(5 * time.Second):
 		return api.Errorf(api.CodeGuest, "%w", err)
 	}
