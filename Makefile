@@ -7,7 +7,7 @@ export FUZZTIME TEST_TIMEOUT
 
 PROGRAMS := bin/forkd bin/forkd-vmm bin/forkd-guest
 PACKAGES := qemu-system-x86 e2fsprogs mmdebstrap fakeroot fakechroot uidmap
-TEST_PACKAGES := sudo python3-matplotlib xz-utils
+TEST_PACKAGES := sudo python3-matplotlib xz-utils nodejs
 
 # CMD and RUN reach their scripts as typed. Make would expand their dollar
 # signs both in a recipe and in exporting them under their own names.

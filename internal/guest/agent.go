@@ -20,6 +20,7 @@ import (
 	"github.com/forkd-go/forkd/internal/guest/mounts"
 	"github.com/forkd-go/forkd/internal/guest/proc"
 	"github.com/forkd-go/forkd/internal/guest/proto"
+	"github.com/forkd-go/forkd/internal/guest/reseed"
 	"github.com/forkd-go/forkd/internal/guest/watch"
 )
 
@@ -54,6 +55,7 @@ type agent struct {
 	gathered  atomic.Bool  // whether settle has moved the programs
 	hooks     []string     // found when the workload was last frozen
 	inherited inherited
+	reseeding reseed.Plan // made when the workload was last frozen
 }
 
 func runInit() error {
@@ -74,6 +76,9 @@ func runInit() error {
 		return fmt.Errorf("make the workload's cgroup: %w", err)
 	}
 	a.procs.NeedsStep = mounts.Active
+	if err := os.WriteFile(proto.RuntimeDir+"/"+interp.GeneratorsModule, interp.GeneratorsSource, 0o644); err != nil {
+		return err
+	}
 	a.python = interp.New(a.launchPython)
 	port, err := openPort()
 	if err != nil {

@@ -12,6 +12,7 @@ import (
 
 	"github.com/forkd-go/forkd/internal/guest/proc"
 	"github.com/forkd-go/forkd/internal/guest/proto"
+	"github.com/forkd-go/forkd/internal/guest/reseed"
 )
 
 const (
@@ -41,6 +42,11 @@ func (a *agent) freeze(st *proto.Stream, f proto.Freeze) (any, error) {
 	if err := a.volumes.Flush(timeout); err != nil && stopped {
 		reply.Warning = err.Error()
 	}
+	a.reseeding.Close()
+	a.reseeding, err = reseed.Prepare(a.procs.FrozenPIDs(), a.python.Generators(), time.Now().Add(timeout))
+	if err != nil && reply.Warning == "" {
+		reply.Warning = fmt.Sprintf("children may share a process's random state: %v", err)
+	}
 	a.hooks = findHooks()
 	a.inherited.note()
 	if f.Sync {
@@ -66,15 +72,17 @@ func (a *agent) hello(st *proto.Stream, h proto.Hello) (any, error) {
 	defer a.lifecycle.Unlock()
 	a.volumes.Prune()
 	a.inherited.report(st, h)
-	if h.Identity != nil {
-		if err := a.identity.become(h.Identity); err != nil {
-			return nil, err
-		}
-		a.forkedNS.Store(h.TimeNS)
-		env := slices.Concat(h.Identity.Env, []string{"FORKD_SANDBOX_ID=" + h.Identity.ID})
-		a.procs.UpdateDefaults(func(d *proc.Defaults) { d.SandboxEnv = env })
-		a.python.Refresh(env, !h.Identity.Rehearsal)
+	var err error
+	switch {
+	case h.Identity != nil:
+		err = a.becomeChild(h.Identity, h.TimeNS)
+	case len(h.Seed) > 0:
+		err = a.resume(h.Seed)
 	}
+	if err != nil {
+		return nil, err
+	}
+	a.reseeding.Abandon()
 	if err := a.procs.Thaw(); err != nil {
 		return nil, fmt.Errorf("thaw the workload: %w", err)
 	}
@@ -87,6 +95,31 @@ func (a *agent) hello(st *proto.Stream, h proto.Hello) (any, error) {
 		}
 	}
 	return proto.HelloReply{Version: proto.Version, Capabilities: a.capabilities, TimeNS: time.Now().UnixNano()}, nil
+}
+
+// becomeChild sets a guest apart from its snapshot's other children. The caller
+// holds a.lifecycle.
+func (a *agent) becomeChild(next *proto.Identity, nowNS int64) error {
+	if err := reseedKernel(a.identity.random, next.Seed); err != nil {
+		return fmt.Errorf("reseed the kernel: %w", err)
+	}
+	if err := a.identity.become(next); err != nil {
+		return err
+	}
+	a.forkedNS.Store(nowNS)
+	env := slices.Concat(next.Env, []string{"FORKD_SANDBOX_ID=" + next.ID})
+	a.procs.UpdateDefaults(func(d *proc.Defaults) { d.SandboxEnv = env })
+	notified := a.python.Refresh(env, !next.Rehearsal)
+	return a.reseeding.Apply(reseed.Restore{Forked: true, PythonNotified: notified})
+}
+
+// resume gives a new random state to a guest that keeps its identity. The same
+// stored state may have been resumed before. The caller holds a.lifecycle.
+func (a *agent) resume(seed []byte) error {
+	if err := reseedKernel(a.identity.random, seed); err != nil {
+		return fmt.Errorf("reseed the kernel: %w", err)
+	}
+	return a.reseeding.Apply(reseed.Restore{PythonNotified: a.python.Reseed()})
 }
 
 func (a *agent) runHook(path string) error {

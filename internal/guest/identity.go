@@ -58,11 +58,9 @@ func cover(name string) (int, error) {
 	return fd, unix.Mount(etcDir+"/"+name, target, "", unix.MS_BIND, "")
 }
 
-// become gives the guest a new random state, host name and machine id.
+// become gives the guest a new host name and machine id. The kernel must have
+// been reseeded first.
 func (id *identity) become(next *proto.Identity) error {
-	if err := reseed(id.random, next.Seed); err != nil {
-		return fmt.Errorf("reseed the kernel: %w", err)
-	}
 	var machine [16]byte
 	if _, err := unix.Getrandom(machine[:], 0); err != nil {
 		return err

@@ -40,8 +40,10 @@ type entropy struct {
 	seed       [64]byte
 }
 
-// reseed credits seed to the kernel's pool, and has the generator take it now.
-func reseed(fd int, seed []byte) error {
+// reseedKernel credits seed to the kernel's pool, and has the generator take it
+// now. That starts a new generation, which discards the per-CPU keys, the batched
+// numbers and every process's vDSO getrandom state.
+func reseedKernel(fd int, seed []byte) error {
 	var e entropy
 	e.size = int32(copy(e.seed[:], seed))
 	e.bits = 8 * e.size

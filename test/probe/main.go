@@ -34,6 +34,7 @@ var commands = map[string]func(args []string){
 	"tally":    tally,
 	"hold":     hold,
 	"rally":    rally,
+	"draw":     draw,
 }
 
 func main() { commands[os.Args[1]](os.Args[2:]) }

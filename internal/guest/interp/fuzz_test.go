@@ -14,7 +14,7 @@ func FuzzChannel(f *testing.F) {
 	f.Add([]byte("R\x01\x00\x00\x002Z\xff\xff\xff\xff"))
 	f.Fuzz(func(t *testing.T, said []byte) {
 		var again []byte
-		for p := (python{replies: bufio.NewReader(bytes.NewReader(said))}); ; {
+		for p := (&python{replies: bufio.NewReader(bytes.NewReader(said))}); ; {
 			kind, payload, err := p.receive()
 			if len(payload) > proto.MaxMessage || !bytes.HasPrefix(said, again) {
 				t.Fatalf("got %q, and then %d bytes", again, len(payload))

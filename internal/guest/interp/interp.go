@@ -15,12 +15,21 @@ import (
 	"time"
 
 	"github.com/forkd-go/forkd/internal/guest/proto"
+	"github.com/forkd-go/forkd/internal/guest/reseed"
 )
 
 // Script is the program that the interpreter runs.
 //
 //go:embed interp.py
 var Script []byte
+
+// GeneratorsModule is the file name of a module that Script imports from its own directory.
+const GeneratorsModule = "forkd_generators.py"
+
+// GeneratorsSource is the content of GeneratorsModule.
+//
+//go:embed forkd_generators.py
+var GeneratorsSource []byte
 
 // interruptGrace is how long interrupted code may take to stop before the
 // interpreter is killed.
@@ -111,17 +120,41 @@ func (in *Interpreter) Extend(call Call, preload []string, sinceNS int64) bool {
 // Refresh has the interpreter reseed its generators, set env and perhaps run
 // the user's hooks. It does so before any later eval, so nothing waits for it.
 // env must fit the channel, as proto.MaxIdentityEnv ensures: Python is frozen.
-func (in *Interpreter) Refresh(env []string, hooks bool) {
+//
+// It reports false if an eval is under way, which goes on without the refresh.
+func (in *Interpreter) Refresh(env []string, hooks bool) bool {
 	next := &refresh{askRehearsal, strings.Join(env, "\x00")}
 	if hooks {
 		next.kind = askRefresh
 	}
 	in.refresh.Store(next)
+	return in.sendRefreshIfIdle()
+}
+
+// Reseed is Refresh for a sandbox that was resumed. It reseeds only the
+// generators that the user's code has not seeded.
+func (in *Interpreter) Reseed() bool {
+	in.refresh.CompareAndSwap(nil, &refresh{kind: askReseed}) // any other refresh does as much
+	return in.sendRefreshIfIdle()
+}
+
+// Generators says where the interpreter lists its random generators.
+func (in *Interpreter) Generators() reseed.Python {
+	p := in.current.Load()
+	if p == nil || p.keyTable.Load() == nil {
+		return reseed.Python{}
+	}
+	return *p.keyTable.Load()
+}
+
+func (in *Interpreter) sendRefreshIfIdle() bool {
 	select {
 	case in.turn <- struct{}{}:
 		in.sendRefresh(in.current.Load())
 		<-in.turn
+		return true
 	default: // the fork came in the middle of an eval, and the channel may be full
+		return false
 	}
 }
 
@@ -235,6 +268,8 @@ func exchange(p *python, call Call, kind byte, text string) (result proto.EvalRe
 			result.Result = new(string(payload))
 		case sayError:
 			result.Error = string(payload)
+		case sayKeyTable:
+			p.noteKeyTable(payload)
 		case sayTruncated:
 			result.Truncated = true
 		case sayDisplay:

@@ -13,7 +13,6 @@ import importlib
 import io
 import linecache
 import os
-import random
 import signal
 import site
 import sys
@@ -24,15 +23,15 @@ from collections.abc import Callable
 from importlib.machinery import PathFinder
 from typing import Any
 
+import forkd_generators
+
 CHANNEL = 3
 MAX_TEXT = 256 << 10
 MAX_DISPLAY = 2 << 20
 POOL_BYTES = 16 << 10 if sys.version_info >= (3, 10) else 4 << 10
 MAX_PLUGS = 20_000
-# What os.environ and random.seed wrap. Going through those costs a child more pages.
+# What os.environ wraps. Going through that costs a child more pages.
 ENVIRON: dict[bytes, bytes] = vars(os.environb)["_data"]
-RANDOM: Any = getattr(random.seed, "__self__", None)
-SEED: Callable[[int], None] = super(random.Random, RANDOM).seed
 RICH_REPRS = (
     ("_repr_png_", b"image/png"),
     ("_repr_svg_", b"image/svg+xml"),
@@ -85,27 +84,6 @@ def displays(value: object) -> bytes:
     return out
 
 
-def reseed_numpy(find_key: bool) -> memoryview | None:
-    """Reseeds numpy's global generator, and may return the memory of its key.
-
-    Until other code runs, overwriting that is a whole reseed, which has a child
-    copy far fewer pages than this does.
-    """
-    module = sys.modules.get("numpy.random")
-    if not module:
-        return None
-    key = os.urandom(4 * 624)
-    try:
-        module.set_state({"bit_generator": "MT19937", "state": {"key": memoryview(key).cast("I"), "pos": 624}})
-        if find_key and not sys.modules["_thread"]._count():
-            address = module.get_bit_generator().ctypes.state_address
-            view = memoryview((sys.modules["ctypes"].c_char * len(key)).from_address(address)).cast("B")
-            return view if view == key else None
-    except (AttributeError, KeyError, TypeError, ValueError):  # another generator, or an old numpy
-        module.seed()
-    return None
-
-
 def plug_holes() -> list[object]:
     """Returns objects that fill the gaps in CPython's pools of small blocks.
 
@@ -151,9 +129,9 @@ def is_stale(since_ns: int) -> bool:
 
 
 def describe(error: BaseException) -> str:
-    """Formats a traceback without this file's frames."""
+    """Formats a traceback without the frames of the interpreter itself."""
     report = traceback.TracebackException.from_exception(error)
-    report.stack[:] = [frame for frame in report.stack if frame.filename != __file__]
+    report.stack[:] = [frame for frame in report.stack if frame.filename not in (__file__, forkd_generators.__file__)]
     return "".join(report.format()).rstrip()
 
 
@@ -166,7 +144,6 @@ class Interpreter:
         self.hooks: list[Callable[[], object]] = []
         self.hook_failures = ""
         self.count = 0
-        self.numpy_key: memoryview | None = None
         self.plugs: list[object] = []
         self.replaced: dict[bytes, bytes | None] = {}  # what each fork's variables hid
         self.interruptible = False
@@ -185,14 +162,7 @@ class Interpreter:
             raise KeyboardInterrupt
 
     def refresh(self, env: bytes, hooks: bool) -> None:
-        SEED(int.from_bytes(os.urandom(32), "little"))
-        RANDOM.gauss_next = None
-        if self.numpy_key is None or not hooks:
-            self.numpy_key = reseed_numpy(find_key=not hooks)
-        if self.numpy_key is not None:
-            self.numpy_key[:] = os.urandom(len(self.numpy_key))
-        if hooks:
-            self.numpy_key = None
+        forkd_generators.reseed(forked=True, rehearsal=not hooks)
         wanted = self.replaced.copy()
         for entry in env.split(b"\0"):
             key, _, wanted[key] = entry.partition(b"=")
@@ -242,7 +212,7 @@ class Interpreter:
     def run(self, kind: bytes, text: str) -> bytes:
         if kind == b"P":
             self.preload(text)
-            return b""
+            return message(b"K", forkd_generators.table_location())
         if kind == b"S":
             sys.exit(int(is_stale(int(text))))
         if self.hook_failures:
@@ -255,7 +225,7 @@ class Interpreter:
     def answer(self, kind: bytes, text: str) -> bytes:
         code = 0
         if not text.isdigit():  # a number, which rehearsals ask for, runs nothing
-            self.numpy_key = None
+            forkd_generators.numpy_key = None
         try:
             try:
                 self.interruptible = True
@@ -279,6 +249,9 @@ class Interpreter:
             if kind in b"FG":
                 self.refresh(payload, kind == b"F")
                 continue
+            if kind == b"H":
+                forkd_generators.reseed(forked=False, rehearsal=False)
+                continue
             reply = memoryview(self.answer(kind, payload.decode()))
             while reply:
                 reply = reply[os.write(CHANNEL, reply) :]
@@ -289,6 +262,7 @@ def main() -> None:
     os.environ.setdefault("MPLBACKEND", "Agg")
     warnings.filterwarnings("ignore", ".*(non-interactive|non-GUI backend).*")
     sys.path[0], sys.argv = "", [""]
+    forkd_generators.install()
     interpreter = Interpreter()
     signal.signal(signal.SIGINT, interpreter.on_interrupt)
     interpreter.serve()

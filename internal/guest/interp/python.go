@@ -6,10 +6,12 @@ import (
 	"errors"
 	"io"
 	"os"
+	"sync/atomic"
 	"syscall"
 
 	"github.com/forkd-go/forkd/internal/guest/proc"
 	"github.com/forkd-go/forkd/internal/guest/proto"
+	"github.com/forkd-go/forkd/internal/guest/reseed"
 	"github.com/forkd-go/forkd/internal/unixfd"
 )
 
@@ -21,11 +23,13 @@ const (
 	askDisplays  = 'V' // an eval that renders charts too
 	askRefresh   = 'F' // has no answer
 	askRehearsal = 'G' // a refresh without the hooks
+	askReseed    = 'H' // after a resume; has no answer
 
 	sayResult    = 'R'
 	sayError     = 'X'
 	sayDisplay   = 'D'
 	sayTruncated = 'T'
+	sayKeyTable  = 'K' // the fields of reseed.Python, with numbers in 64 bits
 	sayDone      = 'Z' // one byte: the exit code
 )
 
@@ -35,6 +39,7 @@ type python struct {
 	channel        *os.File
 	replies        *bufio.Reader
 	stdout, stderr *proc.Pump
+	keyTable       atomic.Pointer[reseed.Python] // nil until it has preloaded
 }
 
 func startPython(launch Launcher) (*python, error) {
@@ -58,7 +63,10 @@ func startPython(launch Launcher) (*python, error) {
 		<-process.Done()
 		channel.Close()
 	}()
-	return &python{process, channel, bufio.NewReader(channel), proc.NewPump(outR, nil), proc.NewPump(errR, nil)}, nil
+	return &python{
+		Process: process, channel: channel, replies: bufio.NewReader(channel),
+		stdout: proc.NewPump(outR, nil), stderr: proc.NewPump(errR, nil),
+	}, nil
 }
 
 func (p *python) send(kind byte, payload string) error {
@@ -79,6 +87,18 @@ func (p *python) receive() (kind byte, payload []byte, err error) {
 	payload = make([]byte, size)
 	_, err = io.ReadFull(p.replies, payload)
 	return header[0], payload, err
+}
+
+// noteKeyTable takes the payload of sayKeyTable.
+func (p *python) noteKeyTable(payload []byte) {
+	var table reseed.Python
+	if len(payload) != 16+len(table.Token) {
+		return
+	}
+	table.PID = int(binary.LittleEndian.Uint64(payload))
+	table.Table = binary.LittleEndian.Uint64(payload[8:])
+	copy(table.Token[:], payload[16:])
+	p.keyTable.Store(&table)
 }
 
 func (p *python) ended() bool {

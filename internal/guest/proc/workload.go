@@ -13,7 +13,10 @@ import (
 	"time"
 )
 
-const workloadDir = "/sys/fs/cgroup/workload"
+const (
+	cgroupRoot  = "/sys/fs/cgroup"
+	workloadDir = cgroupRoot + "/workload"
+)
 
 // workload is the cgroup that a snapshot freezes. Each command has a cgroup
 // below it, which finds its descendants even after setsid.
@@ -23,6 +26,7 @@ type workload struct {
 	mu     sync.Mutex // held across a fork, which never ends in a frozen cgroup
 	thawed sync.Cond
 	frozen bool
+	others []sibling // found when it was last frozen
 	serial int
 	spent  []string // cgroups of ended commands, which descendants may still hold
 }
@@ -77,7 +81,35 @@ func (t *Table) Freeze(timeout time.Duration) (bool, error) {
 	if err := t.workload.setFrozen(true); err != nil {
 		return false, err
 	}
-	return awaitEvent(workloadDir, "frozen 1", timeout), nil
+	deadline := time.Now().Add(timeout)
+	stopped := true
+	for _, dir := range t.workload.frozenCgroups() {
+		stopped = awaitEvent(dir, "frozen 1", time.Until(deadline)) && stopped
+	}
+	return stopped, nil
+}
+
+// FrozenPIDs lists the processes that can run none of their code until Thaw.
+func (t *Table) FrozenPIDs() []int {
+	var pids []int
+	for _, dir := range t.workload.frozenCgroups() {
+		pids = appendPIDs(pids, dir)
+	}
+	slices.Sort(pids)
+	return slices.Compact(pids)
+}
+
+func (w *workload) frozenCgroups() []string {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if !w.frozen {
+		return nil
+	}
+	dirs := []string{workloadDir}
+	for _, s := range w.others {
+		dirs = append(dirs, s.dir)
+	}
+	return dirs
 }
 
 // Thaw lets the workload run.
@@ -95,6 +127,11 @@ func (w *workload) setFrozen(frozen bool) error {
 	}
 	if _, err := w.freezeFile.WriteString(value); err != nil {
 		return err
+	}
+	if frozen {
+		w.others = freezeSiblings()
+	} else {
+		thawSiblings(w.others)
 	}
 	w.frozen = frozen
 	w.thawed.Broadcast()

@@ -62,6 +62,10 @@ type Hello struct {
 	Capabilities []string  `json:"capabilities,omitempty"`
 	TimeNS       int64     `json:"time_ns"`
 	Identity     *Identity `json:"identity,omitempty"`
+	// Seed is for the kernel's random generator. It comes with an epoch's first
+	// hello if that has no Identity, since the guest may have been restored from
+	// a state that has run before. An older agent ignores it.
+	Seed []byte `json:"seed,omitempty"`
 }
 
 // MaxIdentityEnv bounds the bytes of Identity.Env.

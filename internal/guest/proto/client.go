@@ -63,6 +63,10 @@ func (c *Client) Hello(ctx context.Context, identity *Identity) error {
 	for range 3 {
 		var reply HelloReply
 		hello := Hello{Version: Version, TimeNS: time.Now().UnixNano(), Identity: identity}
+		if identity == nil && c.agent.Load() == nil {
+			hello.Seed = make([]byte, 32)
+			rand.Read(hello.Seed)
+		}
 		if err := c.callHello(ctx, hello, &reply); err != nil {
 			return err
 		}
