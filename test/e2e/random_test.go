@@ -99,12 +99,18 @@ func TestInterpretersShareNoRandomState(t *testing.T) {
 	}
 	allDiffer(t, "an eval", draws, pythonGenerators...)
 
+	// From here on its heap is large, so each search covers only what was written
+	// since the last one.
+	eval(t, source, `ballast = [b"x" * (4000 + i % 2) for i in range(6000)]`)
+	shared.cli(t, "branch", source.ID, "--tag", untag(t, "searched"))
+
 	// Now it has an eval, a thread and a forked process that all draw as soon as
 	// they find themselves in a child.
 	evalEnded := make(chan struct{})
 	go func() {
 		defer close(evalEnded)
-		_, _ = source.Eval(ctx, api.EvalRequest{Code: `if os.fork() == 0:
+		_, _ = source.Eval(ctx, api.EvalRequest{Code: `draw()
+if os.fork() == 0:
     draw()
     draw_once_forked("process")
     os._exit(0)

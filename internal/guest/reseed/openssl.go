@@ -25,7 +25,7 @@ const drbgMaxRequest = 1 << 16
 // A drbgWindow is the memory around a possible max_request field, in 64-bit words.
 type drbgWindow [maxAdinLen + 1]uint64
 
-// These index a drbgWindow. From strength on, struct prov_drbg_st of OpenSSL 3
+// These index a drbgWindow. From strength on, struct prov_drbg_st of OpenSSL 3 and 4
 // and struct rand_drbg_st of OpenSSL 1.1.1 have the same fields.
 const (
 	strength = iota + 16
@@ -44,22 +44,45 @@ const (
 	forkID111 = strength - 3
 )
 
+// largeHeap is the size above which a search is worth avoiding. Tracking writes
+// costs the process a minor fault for each page, in every child too.
+const largeHeap = 16 << 20
+
 // searchBuffer is reused, because each page that the agent dirties is stored in
 // the snapshot.
 var searchBuffer [32 << 10]byte
 
 // expireOpenSSL clears the fork_id of each DRBG in the process.
+//
+// A DRBG that has reseeded since the last search has written to its page. So in
+// a large heap only the pages that were written since then are searched.
 func (p *process) expireOpenSSL() error {
-	for _, m := range p.smallAllocations() {
-		used, err := p.usedPages(m)
+	heaps := p.smallAllocations()
+	var total, searched uint64
+	for _, m := range heaps {
+		total += m.usedBytes
+	}
+	incremental := total > largeHeap && hasSoftDirty()
+	list := p.usedPages
+	if incremental {
+		list = p.writtenPages
+	}
+	for _, m := range heaps {
+		spans, err := list(m)
 		if err != nil {
 			return err
 		}
-		for _, pages := range used {
-			if err := p.expireDRBGsIn(pages); err != nil {
+		for _, pages := range spans {
+			searched += pages.end - pages.start
+			// The word that we look for may be on the page next to the written one.
+			const margin = 64
+			if err := p.expireDRBGsIn(span{max(m.start, pages.start-margin), min(m.end, pages.end+margin)}); err != nil {
 				return err
 			}
 		}
+	}
+	if incremental && searched > largeHeap {
+		return p.forgetWrites()
 	}
 	return nil
 }

@@ -1,7 +1,6 @@
 package reseed
 
 import (
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -90,49 +89,6 @@ func transfer(call func(int, []byte, int64) (int, error), fd int, offset uint64,
 		return unix.EIO
 	}
 	return nil
-}
-
-// usedPages returns the pages of an anonymous mapping that are in RAM or in
-// swap. The others hold zeros, and touching them would allocate memory.
-func (p *process) usedPages(m mapping) ([]span, error) {
-	const (
-		entrySize = 8
-		present   = 1 << 63
-		swapped   = 1 << 62
-	)
-	if m.usedBytes == 0 {
-		return nil, nil
-	}
-	if m.usedBytes == m.end-m.start {
-		return []span{m.span}, nil
-	}
-	pagemap, err := unix.Open(p.dir+"/pagemap", unix.O_RDONLY|unix.O_CLOEXEC, 0)
-	if err != nil {
-		return nil, fmt.Errorf("open %s/pagemap: %w", p.dir, err)
-	}
-	defer unix.Close(pagemap)
-
-	var used []span
-	var buffer [1024 * entrySize]byte
-	for address := m.start; address < m.end; {
-		if time.Now().After(p.deadline) {
-			return used, errDeadline
-		}
-		entries := buffer[:min(uint64(len(buffer)), (m.end-address)/pageSize*entrySize)]
-		if err := transfer(unix.Pread, pagemap, address/pageSize*entrySize, entries); err != nil {
-			return used, fmt.Errorf("read %s/pagemap: %w", p.dir, err)
-		}
-		for ; len(entries) > 0; entries, address = entries[entrySize:], address+pageSize {
-			switch last := len(used) - 1; {
-			case binary.LittleEndian.Uint64(entries)&(present|swapped) == 0:
-			case last >= 0 && used[last].end == address:
-				used[last].end += pageSize
-			default:
-				used = append(used, span{address, address + pageSize})
-			}
-		}
-	}
-	return used, nil
 }
 
 // procStatus is the content of /proc/PID/status.

@@ -6,6 +6,7 @@ import (
 	"io"
 	"os"
 	"os/exec"
+	"strconv"
 	"strings"
 	"testing"
 	"time"
@@ -105,6 +106,14 @@ func TestOpenSSLReseedsOnceAfterEachSnapshot(t *testing.T) {
 	s.snapshot(Python{}, asSource)
 	s.snapshot(Python{}, asSource)
 	s.expect("pool.submit(reseeds).result() - first, reseeds() - first", "(2, 2)")
+}
+
+func TestOpenSSLReseedsInALargeHeap(t *testing.T) {
+	s := startSubject(t, "ballast = [b'x' * (4000 + i % 2) for i in range(10_000)]\n"+opensslSubject)
+	for round := 1; round <= 3; round++ {
+		s.snapshot(Python{}, asSource)
+		s.expect("reseeds() - first", strconv.Itoa(round))
+	}
 }
 
 // Each decoy is a copy of a real DRBG with one thing wrong.
