@@ -43,25 +43,36 @@ func (s *Sandbox) WriteChanges(ctx context.Context, root, since string, w io.Wri
 }
 
 func (s *Sandbox) changes(ctx context.Context, root, since string) (changes api.Changes, absolute string, err error) {
+	err = s.besideStart(ctx, root, since, func(ctx context.Context, start, now *machine.Machine, root string) (err error) {
+		absolute = root
+		changes, err = compare(walk(ctx, start, root), walk(ctx, now, root))
+		return err
+	})
+	return changes, absolute, err
+}
+
+// besideStart calls use with a machine at the starting point, the sandbox's own
+// machine, and root as an absolute path.
+func (s *Sandbox) besideStart(ctx context.Context, root, since string, use func(ctx context.Context, start, now *machine.Machine, root string) error) error {
 	if err := checkPaths(root); err != nil {
-		return changes, "", err
+		return err
 	}
-	err = s.use(ctx, 0, func(ctx context.Context, now *machine.Machine) error {
-		then, settings, err := s.reference(ctx, since)
+	return s.use(ctx, 0, func(ctx context.Context, now *machine.Machine) error {
+		start, settings, err := s.reference(ctx, since)
 		if err != nil {
 			return fmt.Errorf("start the machine to compare with: %w", err)
 		}
-		defer s.manager.end(then)
-		if absolute = path.Join("/", root); !path.IsAbs(root) {
+		defer s.manager.end(start)
+		absolute := path.Clean(root)
+		if !path.IsAbs(root) {
 			absolute = path.Join("/", settings.WorkDir, root)
 		}
-		changes, err = compare(walk(ctx, then.Machine, absolute), walk(ctx, now, absolute))
+		err = use(ctx, start.Machine, now, absolute)
 		if errors.Is(err, errNowhere) {
 			return api.Errorf(api.CodeNotFound, "there is no %s in the sandbox, and there was none before", absolute)
 		}
 		return err
 	})
-	return changes, absolute, err
 }
 
 func (s *Sandbox) reference(ctx context.Context, since string) (_ *life, _ store.Settings, err error) {
@@ -113,7 +124,7 @@ func walk(ctx context.Context, m *machine.Machine, root string) listing {
 					return err
 				} else if count > maxWalked {
 					return api.Errorf(api.CodeTooLarge, "%s has over %d files: give a folder in it", root, maxWalked)
-				} else if !yield(e, nil) {
+				} else if !isHistory(e.Path) && !yield(e, nil) {
 					return errEnough
 				}
 			}
@@ -136,6 +147,28 @@ func compare(before, after listing) (api.Changes, error) {
 		const entryCost = 32
 		*list, size = append(*list, strings.Clone(e.Path)), size+len(e.Path)+entryCost
 	}
+	err := merge(before, after, func(old, now proto.Entry) error {
+		existed, exists := old.Type != "", now.Type != ""
+		retyped := (old.Type == api.TypeDir) != (now.Type == api.TypeDir)
+		if existed && (!exists || retyped) {
+			note(&changes.Deleted, old)
+		}
+		if exists && (!existed || retyped) {
+			note(&changes.Added, now)
+		} else if exists && now.Changed(old) {
+			note(&changes.Modified, now)
+		}
+		if size > maxListBytes {
+			return api.Errorf(api.CodeTooLarge, "the list of changes is over %d bytes: give a narrower path", maxListBytes)
+		}
+		return nil
+	})
+	return changes, err
+}
+
+// merge visits each path of two listings once. A listing that lacks the path
+// contributes the zero Entry.
+func merge(before, after listing, visit func(old, now proto.Entry) error) error {
 	nextOld, stopOld := iter.Pull2(before)
 	defer stopOld()
 	nextNew, stopNew := iter.Pull2(after)
@@ -143,31 +176,25 @@ func compare(before, after listing) (api.Changes, error) {
 	old, errOld, moreOld := nextOld()
 	now, errNew, moreNew := nextNew()
 	if !moreOld && !moreNew {
-		return changes, errNowhere
+		return errNowhere
 	}
 	for (moreOld || moreNew) && errOld == nil && errNew == nil {
-		order := proto.WalkOrder(old.Path, now.Path)
-		if !moreOld || !moreNew {
-			order = map[bool]int{true: -1, false: +1}[moreOld]
-		}
-		retyped := order == 0 && (old.Type == api.TypeDir) != (now.Type == api.TypeDir)
-		if order < 0 || retyped {
-			note(&changes.Deleted, old)
-		}
-		if order > 0 || retyped {
-			note(&changes.Added, now)
-		} else if order == 0 && now.Changed(old) {
-			note(&changes.Modified, now)
-		}
-		if size > maxListBytes {
-			return changes, api.Errorf(api.CodeTooLarge, "the list of changes is over %d bytes: give a narrower path", maxListBytes)
-		}
-		if order <= 0 {
+		var err error
+		switch order := proto.WalkOrder(old.Path, now.Path); {
+		case !moreNew || moreOld && order < 0:
+			err = visit(old, proto.Entry{})
 			old, errOld, moreOld = nextOld()
-		}
-		if order >= 0 {
+		case !moreOld || order > 0:
+			err = visit(proto.Entry{}, now)
+			now, errNew, moreNew = nextNew()
+		default:
+			err = visit(old, now)
+			old, errOld, moreOld = nextOld()
 			now, errNew, moreNew = nextNew()
 		}
+		if err != nil {
+			return err
+		}
 	}
-	return changes, cmp.Or(errNew, errOld)
+	return cmp.Or(errNew, errOld)
 }

@@ -57,4 +57,6 @@ func (s *server) addBranchRoutes() {
 		func(ctx context.Context, in *ChangesTarget, out *body) error {
 			return in.sandbox.WriteChanges(ctx, in.Path, in.Since, out)
 		})
+
+	s.addChangesetRoutes()
 }
