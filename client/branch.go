@@ -2,9 +2,7 @@ package client
 
 import (
 	"context"
-	"io"
 	"net/http"
-	"net/url"
 
 	"github.com/forkd-go/forkd/api"
 )
@@ -33,35 +31,4 @@ func (s *Sandbox) Suspend(ctx context.Context) (api.Sandbox, error) {
 // Resume starts a suspended sandbox where it stopped.
 func (s *Sandbox) Resume(ctx context.Context) (api.Sandbox, error) {
 	return call[api.Sandbox](ctx, s.client, http.MethodPost, s.path("/resume"), nil)
-}
-
-// ChangesOptions say what to compare.
-type ChangesOptions struct {
-	Path  string // empty for the whole root disk
-	Since string // a snapshot; empty for the sandbox's fork, or its last rollback
-}
-
-func (o ChangesOptions) query() string {
-	values := url.Values{}
-	for name, value := range map[string]string{"path": o.Path, "since": o.Since} {
-		if value != "" {
-			values.Set(name, value)
-		}
-	}
-	return "?" + values.Encode()
-}
-
-// Changes lists the files that were added, modified and deleted.
-func (s *Sandbox) Changes(ctx context.Context, options ChangesOptions) (api.Changes, error) {
-	return call[api.Changes](ctx, s.client, http.MethodGet, s.path("/changes")+options.query(), nil)
-}
-
-// ChangesTar returns a tar of those added and modified, with names relative to
-// the path. The caller must close it.
-func (s *Sandbox) ChangesTar(ctx context.Context, options ChangesOptions) (io.ReadCloser, error) {
-	response, err := s.client.do(ctx, http.MethodGet, s.path("/changes/tar")+options.query(), nil)
-	if err != nil {
-		return nil, err
-	}
-	return response.Body, nil
 }

@@ -14,6 +14,7 @@ import (
 	"strconv"
 
 	"github.com/forkd-go/forkd/api"
+	"github.com/forkd-go/forkd/internal/realpath"
 	"github.com/forkd-go/forkd/internal/tartree"
 )
 
@@ -94,7 +95,8 @@ func (s *Sandbox) Remove(ctx context.Context, path string, recursive bool) error
 
 // CopyIn makes the guest's path to a copy of the local file or folder from.
 // Files that are in the folder already stay, unless they are replaced.
-// Only the User of options applies.
+// Only the User of options applies. The files of a directory become the
+// starting point from which ApplyChanges and ChangesPatch find changes.
 func (s *Sandbox) CopyIn(ctx context.Context, from, to string, options FileOptions) error {
 	f, err := os.Open(from)
 	if err != nil {
@@ -109,9 +111,14 @@ func (s *Sandbox) CopyIn(ctx context.Context, from, to string, options FileOptio
 		_, err := s.WriteFile(ctx, to, f, FileOptions{Mode: info.Mode(), User: options.User})
 		return err
 	}
-	tar := tartree.Open(from)
+	local, err := realpath.Resolve(from)
+	if err != nil {
+		return err
+	}
+	tar := tartree.Open(local)
 	defer tar.Close()
-	return s.client.act(ctx, http.MethodPut, s.filePath("/tar", to)+FileOptions{User: options.User}.query(), tar)
+	query := "?" + url.Values{"path": {to}, "local": {local}}.Encode() + FileOptions{User: options.User}.query()
+	return s.client.act(ctx, http.MethodPut, s.path("/changes/base")+query, tar)
 }
 
 // CopyOptions apply to a copy out of the guest.

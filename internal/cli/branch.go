@@ -2,16 +2,10 @@ package cli
 
 import (
 	"context"
-	"errors"
 	"fmt"
-	"io"
-	"os"
-	"slices"
-	"strings"
 
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
-	"golang.org/x/term"
 
 	"github.com/forkd-go/forkd/api"
 	"github.com/forkd-go/forkd/client"
@@ -102,69 +96,4 @@ func (a *app) rollbackCommand() *cobra.Command {
 	tag := cmd.Flags().String("tag", "", "the `snapshot`")
 	_ = cmd.MarkFlagRequired("tag")
 	return a.changing(cmd, func(s *client.Sandbox, ctx context.Context) (api.Sandbox, error) { return s.Rollback(ctx, *tag) })
-}
-
-func (a *app) changesCommand() *cobra.Command {
-	var options client.ChangesOptions
-	var tar bool
-	cmd := &cobra.Command{
-		Use:   "changes ID [PATH]",
-		Short: "List the files that a sandbox has added, modified and deleted",
-		Long: `List the files that a sandbox has added (A), modified (M) and deleted (D) since
-its fork or its last rollback: under PATH, or on its whole root disk.`,
-		Example: "  forkd changes k3x /repo\n  forkd changes k3x /repo --tar | tar -x -C .",
-	}
-	cmd.Flags().StringVar(&options.Path, "path", "", "the `path`, in place of the argument")
-	cmd.Flags().StringVar(&options.Since, "since", "", "compare with this `snapshot`, which it descends from")
-	cmd.Flags().BoolVar(&tar, "tar", false, "write a tar of the added and modified files, relative to PATH")
-	a.reporting(cmd).MarkFlagsMutuallyExclusive("tar", "json")
-	return a.onSandbox(cmd, 0, 1, func(ctx context.Context, s *client.Sandbox, args []string) error {
-		if len(args) > 0 && options.Path != "" {
-			return usage(cmd)
-		} else if len(args) > 0 {
-			options.Path = args[0]
-		}
-		if tar {
-			return writeChanges(ctx, s, options)
-		}
-		changes, err := s.Changes(ctx, options)
-		if err != nil {
-			return err
-		}
-		return a.report(changes, func() { printChanges(changes) })
-	})
-}
-
-func writeChanges(ctx context.Context, s *client.Sandbox, options client.ChangesOptions) error {
-	if term.IsTerminal(int(os.Stdout.Fd())) {
-		return errors.New("a tar can't go to a terminal: add > FILE, or | tar -x")
-	}
-	tar, err := s.ChangesTar(ctx, options)
-	if err != nil {
-		return err
-	}
-	defer tar.Close()
-	_, err = io.Copy(os.Stdout, tar)
-	return err
-}
-
-func printChanges(changes api.Changes) {
-	var lines []string
-	for letter, paths := range map[string][]string{"D": changes.Deleted, "A": changes.Added, "M": changes.Modified} {
-		for _, path := range paths {
-			lines = append(lines, letter+" "+printable(path))
-		}
-	}
-	slices.SortFunc(lines, func(a, b string) int { return strings.Compare(a[2:], b[2:]) })
-	for _, line := range lines {
-		fmt.Println(line)
-	}
-}
-
-// printable quotes text from a guest if a terminal could act on it.
-func printable(text string) string {
-	if quoted := fmt.Sprintf("%q", text); quoted != `"`+text+`"` {
-		return quoted
-	}
-	return text
 }
