@@ -78,21 +78,54 @@ def test_a_result_is_bounded_and_a_callback_is_not(fake, server):
     assert (len(result.stdout), result.truncated, len("".join(seen))) == (128 << 16, True, 129 << 16)
 
 
+def tar_of(members):
+    archive = io.BytesIO()
+    with tarfile.open(fileobj=archive, mode="w") as tar:
+        for name, content in members.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            tar.addfile(member, io.BytesIO(content))
+    return 200, archive.getvalue()
+
+
+def bundle_of(*entries):
+    encoded = [{"mode": 0o644, **entry, "path": base64.b64encode(entry["path"].encode()).decode()} for entry in entries]
+    return tar_of({"up": b"..", "manifest.json": json.dumps({"changes": {}, "entries": encoded}).encode()})
+
+
 @pytest.mark.parametrize("name", ["../file", "{outside}/file", "link/file"])
-@pytest.mark.parametrize("deleting", [False, True])
-def test_a_download_stays_in_its_folder(fake, server, tmp_path, name, deleting):
-    name = name.format(outside=tmp_path)
+def test_a_download_stays_in_its_folder(fake, server, tmp_path, name):
     (tmp_path / "file").write_text("mine")
     (tmp_path / "in").mkdir()
     (tmp_path / "in/link").symlink_to("..")
-    archive = io.BytesIO()
-    with tarfile.open(fileobj=archive, mode="w") as tar:
-        tar.addfile(tarfile.TarInfo("harmless" if deleting else name))
-    changes = {"deleted": ["/repo/" + name] if deleting else []}
-    server.replies += [lines({"type": "dir", "path": "/repo"}), lines(changes), (200, archive.getvalue())]
+    server.replies += [lines({"type": "dir"}), tar_of({name.format(outside=tmp_path): b""})]
     with pytest.raises(forkd.ForkdError, match="the sandbox sent the name"):
-        fake.apply_changes("/repo", tmp_path / "in")
+        fake.files.download("/repo", tmp_path / "in")
     assert (tmp_path / "file").read_text() == "mine"
+
+
+def test_a_bad_bundle_changes_nothing_outside(fake, server, tmp_path):
+    (tmp_path / "file").write_text("mine")
+    link, file = {"state": "link:0", "member": "up"}, {"state": "file:0", "member": "up"}
+    for reply, expected in [
+        (bundle_of({"path": "../file", "state": "absent"}), "not within"),
+        (bundle_of({"path": f"{tmp_path}/file", **file}), "not within"),
+        (bundle_of({"path": "a", **file}, {"path": "b", "state": "file:0", "member": "missing"}), "lacks 'missing'"),
+        (tar_of({"up": b".."}), "lacks 'manifest.json'"),
+        (bundle_of({"path": "link", **link}, {"path": "link/file", **file}), "File exists"),
+    ]:
+        server.replies += [lines({"type": "dir"}), reply]
+        with pytest.raises((forkd.ForkdError, FileExistsError), match=expected):
+            fake.apply_changes("/repo", tmp_path / "in", force=True, outside_links=True)
+    assert (tmp_path / "file").read_text() == "mine"
+    assert [path.name for path in (tmp_path / "in").iterdir()] == ["link"]
+
+
+def test_a_download_keeps_a_private_file_private(fake, server, tmp_path):
+    (tmp_path / "file").touch(0o600)
+    server.replies += [lines({"type": "file", "mode": 0o644}), (200, b"new")]
+    fake.files.download("/file", tmp_path / "file")
+    assert ((tmp_path / "file").read_text(), (tmp_path / "file").stat().st_mode & 0o777) == ("new", 0o600)
 
 
 def test_tls(api, tmp_path, monkeypatch):

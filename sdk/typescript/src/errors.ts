@@ -32,6 +32,16 @@ export class NotFoundError extends ControllerError {}
 export class ConflictError extends ControllerError {}
 /** The sandbox is suspended, has failed, or ended during the call. */
 export class NotRunningError extends ConflictError {}
+/** Files changed both in the sandbox and in the local directory, so nothing was applied. */
+export class ApplyConflictError extends ConflictError {
+  constructor(
+    readonly directory: string,
+    readonly paths: string[],
+  ) {
+    const hint = "pass force to take the sandbox's versions";
+    super(`nothing was applied, because these changed both in the sandbox and in ${directory}: ${JSON.stringify(paths)} (${hint})`, "conflict", 409);
+  }
+}
 /** There is no room for more sandboxes or data. */
 export class CapacityError extends ControllerError {}
 /** A step of a build failed. */

@@ -1,6 +1,7 @@
 import { open, stat } from "node:fs/promises";
 import { NotFoundError } from "./errors.js";
-import { type DownloadOptions, receive, unpack } from "./local.js";
+import { type DownloadOptions, nameForDaemon, receive, unpack } from "./local.js";
+import { rawOf } from "./rawpath.js";
 import { type Content, collect, decoder, type Session } from "./session.js";
 import { pack } from "./tar.js";
 import type { FileInfo } from "./types.js";
@@ -74,10 +75,16 @@ export class Files {
     return this.#session.call("DELETE", this.#path, { query: { path, recursive } });
   }
 
-  /** Makes path a copy of a local file or folder. Other files that are in the folder already stay. */
+  /**
+   * Makes path a copy of a local file or directory. Other files that are in the directory already stay.
+   * The files of a directory become the starting point from which applyChanges and patch find changes.
+   */
   async upload(local: string, path: string, { user }: Pick<FileOptions, "user"> = {}): Promise<void> {
     const info = await stat(local);
-    if (info.isDirectory()) return this.#session.call("PUT", `${this.#path}/tar`, { content: pack(local), query: { path, user } });
+    if (info.isDirectory()) {
+      const query = { path, user, local: await nameForDaemon(local) };
+      return this.#session.call("PUT", `${this.#sandboxPath}/changes/base`, { content: pack(rawOf(local)), query });
+    }
     const file = await open(local);
     try {
       await this.write(path, file.createReadStream(), { mode: info.mode & 0o777, user });

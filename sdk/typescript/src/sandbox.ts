@@ -1,13 +1,21 @@
+import { type ApplyOptions, apply, isMissingOrEmpty } from "./apply.js";
 import { Commands } from "./commands.js";
 import { Controller } from "./controller.js";
 import { ForkdError, NotFoundError } from "./errors.js";
 import { Family, settle } from "./family.js";
 import { Files } from "./files.js";
-import { type DownloadOptions, unpack } from "./local.js";
+import { type DownloadOptions, nameForDaemon, reportRefused } from "./local.js";
 import { type Display, type EvalResult, evalResult, type Listeners } from "./output.js";
 import { collect, decoder, type Session } from "./session.js";
 import type { BranchOptions, Changes, CreateOptions, OnTimeout, Pong, ProxyInfo, SandboxInfo, Snapshot } from "./types.js";
 import { route } from "./wire.js";
+
+export interface PatchOptions extends DownloadOptions {
+  /** A snapshot to compare with, in place of the fork or the last rollback. */
+  since?: string | Snapshot;
+  /** The directory that the diff is for, whose uploads count as the starting point. By default, the working directory. */
+  local?: string;
+}
 
 export interface SandboxOptions extends CreateOptions {
   /** By default, a new Controller with no options. */
@@ -199,15 +207,29 @@ export class Sandbox implements AsyncDisposable {
     return this.#session.call("GET", `${this.#path}/changes`, { query: { path, since: since && tagOf(since) } });
   }
 
-  /** Makes the changes below the folder path, deletions too, in a local folder. Links are treated as by files.download. */
-  async applyChanges(path: string, local: string, { since, ...options }: { since?: string | Snapshot } & DownloadOptions = {}): Promise<Changes> {
-    const folder = await this.files.stat(path);
-    if (folder.type !== "dir") throw new ForkdError(`${path} is not a folder in the sandbox: use files.download`);
-    const changes = await this.changes(path, { since });
-    const prefix = folder.path.replace(/\/?$/, "/");
-    const deleted = changes.deleted.map((name) => (name.startsWith(prefix) ? name.slice(prefix.length) : name));
-    await unpack(this.#session.stream("GET", `${this.#path}/changes/tar`, { query: { path, since: since && tagOf(since) } }), local, options, deleted);
+  /**
+   * Makes the changes below the directory path in a local directory, deletions included, and gives them.
+   * A file that changed only locally stays. If any changed on both sides, it throws ApplyConflictError and changes
+   * nothing, unless force is set. Links are treated as by files.download.
+   */
+  async applyChanges(path: string, local: string, { since, force, outsideLinks }: ApplyOptions = {}): Promise<Changes> {
+    if ((await this.files.stat(path)).type !== "dir") throw new ForkdError(`${path} is not a directory in the sandbox: use files.download`);
+    const pair = { path, local: await nameForDaemon(local) };
+    const empty = await isMissingOrEmpty(local); // it then has nothing to lose
+    const bundle = this.#session.stream("GET", `${this.#path}/changes/bundle`, { query: { ...pair, empty, since: since && tagOf(since) } });
+    const { changes, entries, refused } = await apply(bundle, local, { force: force || empty, outsideLinks });
+    if (entries.length) {
+      // The changes are made. Without this record, a later apply may only report a conflict.
+      await this.#session.call("POST", `${this.#path}/changes/applied`, { query: pair, body: { entries } }).catch(() => undefined);
+    }
+    reportRefused(local, refused);
     return changes;
+  }
+
+  /** Gives the changes below the directory path as a diff for git apply, without what .gitignore names. */
+  async patch(path: string, { since, local = ".", outsideLinks }: PatchOptions = {}): Promise<Uint8Array> {
+    const query = { path, local: await nameForDaemon(local), since: since && tagOf(since), outside_links: outsideLinks };
+    return collect(this.#session.stream("GET", `${this.#path}/changes/patch`, { query }));
   }
 
   /** Opens a loopback port of the daemon's host, which leads to a port in the guest until the sandbox ends. */

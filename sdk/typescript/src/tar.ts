@@ -3,6 +3,7 @@ import { createReadStream } from "node:fs";
 import { type FileHandle, lstat, readdir, readlink } from "node:fs/promises";
 import { join } from "node:path";
 import { ForkdError } from "./errors.js";
+import { asBytes, bytesOf, type RawPath, rawOf } from "./rawpath.js";
 
 const block = 512;
 const maxRecords = 1 << 20;
@@ -12,8 +13,8 @@ export const types = { file: "0", link: "2", folder: "5", records: "x" };
 
 export interface Member {
   type: string;
-  name: string;
-  target: string;
+  name: RawPath;
+  target: RawPath;
   mode: number;
   size: number;
   /** Where its content is in the archive. */
@@ -34,23 +35,24 @@ function header(type: string, mode: number, size: number): Uint8Array {
 }
 
 /** A record starts with its length, which counts its own digits. */
-function record([key, value]: [string, string | number]): string {
+function record([key, value]: [string, RawPath | number]): string {
   const rest = ` ${key}=${value}\n`;
-  const size = Buffer.byteLength(rest);
+  const size = rest.length;
   return size + String(size + String(size).length).length + rest;
 }
 
 /** Yields a folder's content as a tar. Sockets, pipes and devices are left out. */
-export async function* pack(root: string, folder = ""): AsyncGenerator<Uint8Array, void> {
-  for (const entry of await readdir(join(root, folder))) {
-    const [name, path] = [join(folder, entry), join(root, folder, entry)];
+export async function* pack(root: RawPath, folder: RawPath = ""): AsyncGenerator<Uint8Array, void> {
+  for (const entry of await readdir(bytesOf(join(root, folder)), asBytes)) {
+    const name = join(folder, rawOf(entry));
+    const path = bytesOf(join(root, name));
     const info = await lstat(path);
     const type = info.isFile() ? types.file : info.isDirectory() ? types.folder : info.isSymbolicLink() && types.link;
     if (!type) continue;
     const size = type === types.file ? info.size : 0;
-    const link = type === types.link && { linkpath: await readlink(path) };
+    const link = type === types.link && { linkpath: rawOf(await readlink(path, asBytes)) };
     const fields = { path: name, size, mtime: Math.floor(info.mtimeMs / 1000), ...link };
-    const records = Buffer.from(Object.entries(fields).map(record).join(""));
+    const records = bytesOf(Object.entries(fields).map(record).join(""));
     yield Buffer.concat([header(types.records, 0, records.length), records, Buffer.alloc(padding(records.length)), header(type, info.mode & 0o777, 0)]);
     if (size) {
       const content = createReadStream(path, { end: size - 1 });
@@ -69,7 +71,7 @@ function parseRecords(data: Buffer): Map<string, string> {
   const records = new Map<string, string>();
   for (let at = 0; at < data.length; ) {
     const length = Number.parseInt(data.toString("latin1", at, at + 8), 10);
-    const [, key, value] = /^\d+ ([^=]+)=(.*)\n$/s.exec(data.toString("utf8", at, at + length)) ?? [];
+    const [, key, value] = /^\d+ ([^=]+)=(.*)\n$/s.exec(data.toString("latin1", at, at + length)) ?? [];
     if (!key || value === undefined) throw malformed("a record is damaged");
     records.set(key, value);
     at += length;
@@ -89,7 +91,7 @@ export async function members(archive: FileHandle): Promise<Member[]> {
   for (let start = block; ; start += block) {
     const fields = await read(start - block, block);
     if (!fields.some(Boolean)) return all;
-    const text = (at: number, size: number): string => fields.toString("utf8", at, at + size).replace(/\0.*/s, "");
+    const text = (at: number, size: number): string => fields.toString("latin1", at, at + size).replace(/\0.*/s, "");
     const octal = (at: number, size: number): number => Number.parseInt(text(at, size), 8);
     const [type, size] = [text(156, 1), Number(records.get("size") ?? octal(124, 12))];
     if (octal(148, 8) !== checksum(fields) || !Number.isSafeInteger(size) || size < 0) throw malformed("a header is damaged");

@@ -114,7 +114,7 @@ test("a bad reply writes and deletes nothing outside the folder", async (t) => {
   const tar = (name) => execFileSync("tar", ["-cP", "-C", `${root}/source`, `--transform=s,^file$,${name},`, "link", "file"]);
   let reply;
   const controller = await mock(t, ({ url }, response) => {
-    response.end(url.includes("/tar") ? reply.tar : JSON.stringify({ id: "id", type: "dir", path: "/repo", deleted: reply?.deleted ?? [] }));
+    response.end(/\/(tar|bundle)\?/.test(url) ? reply.tar : JSON.stringify({ id: "id", type: "dir", path: "/repo" }));
   });
   const sandbox = await Sandbox.connect("id", { controller });
   for (const [given, expected] of [
@@ -122,14 +122,28 @@ test("a bad reply writes and deletes nothing outside the folder", async (t) => {
     [{ tar: tar(`${root}/outside/mine`) }, /leads out/],
     [{ tar: tar("link/mine") }, /leads out/],
     [{ tar: tar("link/new/file") }, /leads out/],
-    [{ tar: tar("file"), deleted: ["/repo/link/mine"] }, /leads out/],
-    [{ tar: tar("file"), deleted: ["/repo/../outside/mine"] }, /leads out/],
     [{ tar: tar("file").subarray(0, 1500) }, /ends early/],
     [{ tar: Buffer.alloc(2048, "x") }, /damaged/],
   ]) {
     reply = given;
-    await assert.rejects(sandbox.applyChanges("/repo", `${root}/local`, { outsideLinks: true }), expected);
+    await assert.rejects(sandbox.files.download("/repo", `${root}/local`, { outsideLinks: true }), expected);
     assert.deepEqual([await readdir(`${root}/outside`), await readFile(`${root}/outside/mine`, "utf8")], [["mine"], "mine"]);
   }
   assert.deepEqual(await readdir(`${root}/local`), ["link"]);
+
+  await writeFile(`${root}/source/target`, `${root}/outside`);
+  const entry = (path, state, member) => ({ path: btoa(path), state, member, mode: 0o644 });
+  for (const [entries, expected] of [
+    [[entry("../outside/mine", "absent")], /leads out/],
+    [[entry(`${root}/outside/mine`, "file:0", "file")], /leads out/],
+    [[entry(".", "absent")], /no name/],
+    [[entry("a", "file:0", "file"), entry("b", "file:0", "missing")], /lacks "missing"/],
+    [[entry("new", "link:0", "target"), entry("new/mine", "file:0", "file")], /EEXIST/],
+  ]) {
+    await writeFile(`${root}/source/manifest.json`, JSON.stringify({ entries }));
+    reply = { tar: execFileSync("tar", ["-c", "-C", `${root}/source`, "file", "target", "manifest.json"]) };
+    await assert.rejects(sandbox.applyChanges("/repo", `${root}/local`, { force: true, outsideLinks: true }), expected);
+    assert.deepEqual([await readdir(`${root}/outside`), await readFile(`${root}/outside/mine`, "utf8")], [["mine"], "mine"]);
+  }
+  assert.deepEqual(await readdir(`${root}/local`), ["link", "new"]);
 });

@@ -3,6 +3,7 @@
 from ._commands import AsyncCommands, AsyncProcess, Commands, Process
 from ._controller import AsyncController, Controller
 from ._errors import (
+    ApplyConflictError,
     BuildError,
     CapacityError,
     CommandError,
@@ -34,6 +35,7 @@ from ._types import (
 )
 
 __all__ = [
+    "ApplyConflictError",
     "AsyncCommands",
     "AsyncController",
     "AsyncFiles",

@@ -52,6 +52,19 @@ class NotRunningError(ConflictError):
     """The sandbox is suspended, has failed, or ended during the call."""
 
 
+class ApplyConflictError(ConflictError):
+    """Files changed both in the sandbox and in the local directory, so nothing was applied."""
+
+    def __init__(self, directory: str, paths: list[str]) -> None:
+        message = (
+            f"nothing was applied, because these changed both in the sandbox and in {directory}: {paths}; "
+            "pass force=True to take the sandbox's versions"
+        )
+        super().__init__(409, {"error": message, "code": "conflict"}, "")
+        self.args = (directory, paths)  # pickle passes these to __init__
+        self.directory, self.paths = directory, paths
+
+
 class CapacityError(ControllerError):
     """There is no room for more sandboxes or data."""
 

@@ -62,7 +62,10 @@ class AsyncFiles:
         await self._session.call("DELETE", self._path, path=path, recursive=recursive)
 
     async def upload(self, local: StrPath, path: str, *, user: str | None = None) -> None:
-        """Makes path a copy of a local file or folder. Other files that are in the folder already stay."""
+        """Makes path a copy of a local file or folder. Other files that are in the folder already stay.
+
+        The files of a directory become the starting point from which apply_changes and patch find changes.
+        """
         source = Path(local)
         if not source.is_dir():
             with await self._session.io.offload(lambda: source.open("rb")) as file:
@@ -70,7 +73,8 @@ class AsyncFiles:
             return
         with tempfile.TemporaryFile() as tar:
             await self._session.io.offload(lambda: _trees.pack(source, tar))
-            await self._session.call("PUT", self._path + "/tar", tar, path=path, user=user)
+            base = self._sandbox_path + "/changes/base"
+            await self._session.call("PUT", base, tar, path=path, local=_trees.name_for_daemon(source), user=user)
 
     async def download(self, path: str, local: StrPath, *, outside_links: bool = False) -> None:
         """Is upload, the other way. A file replaces a link at local.

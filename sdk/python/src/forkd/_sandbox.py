@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
-from . import _trees
+from . import _apply, _trees
 from ._blocking import Facade, blocking, complete
 from ._commands import AsyncCommands, Commands
 from ._controller import AsyncController, BlockingTwin, Controller
-from ._errors import NotFoundError
+from ._errors import ForkdError, NotFoundError
 from ._files import AsyncFiles, Files
 from ._http import StrPath, route
 from ._output import Collector, Display, EvalResult, OnText
@@ -207,18 +207,51 @@ class AsyncSandbox:
         )
 
     async def apply_changes(
-        self, path: str, local: StrPath, *, since: str | Snapshot | None = None, outside_links: bool = False
+        self,
+        path: str,
+        local: StrPath,
+        *,
+        since: str | Snapshot | None = None,
+        force: bool = False,
+        outside_links: bool = False,
     ) -> Changes:
-        """Makes the changes below the folder path, deletions too, in a local folder. Links are as in files.download."""
-        folder = await self.files.stat(path)
-        if folder["type"] != "dir":
-            raise NotADirectoryError(f"{path} is not a folder in the sandbox: use files.download")
-        changes, prefix = await self.changes(path, since=since), folder["path"].rstrip("/") + "/"
-        deleted = [name.removeprefix(prefix) for name in changes["deleted"]]
-        with tempfile.TemporaryFile() as tar:
-            await self._session.save(tar, self._path + "/changes/tar", path=path, since=since and _tag(since))
-            await self._session.io.offload(lambda: _trees.unpack(tar, Path(local), deleted, outside_links=outside_links))
-        return changes
+        """Makes the changes below the directory path in a local directory, deletions included, and returns them.
+
+        A file that changed only locally stays. If any changed on both sides, this raises ApplyConflictError and
+        changes nothing, unless force is set. Links are treated as by files.download.
+        """
+        if (await self.files.stat(path))["type"] != "dir":
+            raise NotADirectoryError(f"{path} is not a directory in the sandbox: use files.download")
+        directory, changes = Path(local), self._path + "/changes"
+        pair = {"path": path, "local": _trees.name_for_daemon(directory)}
+        empty = _apply.is_missing_or_empty(directory)  # it then has nothing to lose
+        with tempfile.TemporaryFile() as bundle:
+            await self._session.save(bundle, changes + "/bundle", since=since and _tag(since), empty=empty, **pair)
+            manifest, refused = await self._session.io.offload(
+                lambda: _apply.apply(bundle, directory, force=force or empty, outside_links=outside_links)
+            )
+        if manifest["entries"]:
+            # The changes are made. Without this record, a later apply may only report a conflict.
+            with suppress(ForkdError):
+                await self._session.call("POST", changes + "/applied", {"entries": manifest["entries"]}, **pair)
+        _trees.report_refused(directory, refused)
+        return cast(Changes, manifest["changes"])
+
+    async def patch(
+        self, path: str, local: StrPath = ".", *, since: str | Snapshot | None = None, outside_links: bool = False
+    ) -> bytes:
+        """Returns the changes below the directory path as a diff for git apply, without what .gitignore names.
+
+        local is the directory that the diff is for. Its uploads count as the starting point.
+        """
+        return await self._session.read(
+            "GET",
+            self._path + "/changes/patch",
+            path=path,
+            local=_trees.name_for_daemon(Path(local)),
+            since=since and _tag(since),
+            outside_links=outside_links,
+        )
 
     async def forward(self, port: int) -> Forward:
         """Opens a loopback port of the daemon's host, which leads to a port in the guest until the sandbox ends."""
@@ -371,6 +404,7 @@ class Sandbox(Facade[AsyncSandbox]):
     rollback = blocking(AsyncSandbox.rollback)
     changes = blocking(AsyncSandbox.changes)
     apply_changes = blocking(AsyncSandbox.apply_changes)
+    patch = blocking(AsyncSandbox.patch)
     forward = blocking(AsyncSandbox.forward)
     close_forward = blocking(AsyncSandbox.close_forward)
     proxy = blocking(AsyncSandbox.proxy)

@@ -4,7 +4,7 @@ import os
 import secrets
 import shutil
 import tarfile
-from collections.abc import Generator, Sequence
+from collections.abc import Generator
 from contextlib import contextmanager
 from pathlib import Path, PurePath, PurePosixPath
 from typing import IO
@@ -19,11 +19,16 @@ def pack(folder: Path, out: IO[bytes]) -> None:
     out.seek(0)
 
 
+def draft_in(directory: Path) -> Path:
+    """Returns an unused name to write under before a rename."""
+    return directory / (".forkd-" + secrets.token_hex(6))
+
+
 @contextmanager
 def replacing(path: Path) -> Generator[Path, None, None]:
     """Gives a name to write under, which replaces path unless the block fails."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(".forkd-" + secrets.token_hex(6))
+    draft = draft_in(path.parent)
     try:
         yield draft
         draft.replace(path)
@@ -33,7 +38,7 @@ def replacing(path: Path) -> Generator[Path, None, None]:
 
 @contextmanager
 def receiving(path: Path, mode: int) -> Generator[IO[bytes], None, None]:
-    """Replaces a file or a link. A device, a pipe or the likes of /dev/stdout is written to."""
+    """Replaces a file or a link, and keeps a file's mode. A device, a pipe or the likes of /dev/stdout is written to."""
     if path.is_symlink():
         stream = str(path.parent) in ("/dev", "/dev/fd", "/proc/self/fd")
     else:
@@ -42,13 +47,15 @@ def receiving(path: Path, mode: int) -> Generator[IO[bytes], None, None]:
         with path.open("wb") as file:
             yield file
     else:
+        if path.is_file() and not path.is_symlink():
+            mode = path.stat().st_mode
         with replacing(path) as draft, draft.open("xb") as file:
             draft.chmod(mode & 0o777)
             yield file
 
 
-def _leads_out(root: Path, path: Path, target: str) -> bool:
-    """Judges a link that is to be made at path, which comes from _inside."""
+def leads_out(root: Path, path: Path, target: str) -> bool:
+    """Judges a link that is to be made at path. There must be no link between root and path."""
     if path.is_symlink() and os.readlink(path) == target:
         return False
     parts = PurePath(target).parts
@@ -59,18 +66,24 @@ def _leads_out(root: Path, path: Path, target: str) -> bool:
     return not Path(os.path.realpath(path.parent / target)).is_relative_to(root)
 
 
-def _inside(root: Path, name: str) -> Path:
-    """Returns a path with no link between root and its last part, which callers never write through."""
+def below(root: Path, name: str) -> Path:
+    """Joins a name from a guest to root."""
     relative = PurePosixPath(name)
     if relative.is_absolute() or not relative.parts or ".." in relative.parts:
         raise ForkdError(f"the sandbox sent the name {name!r}, which is not within {root}")
-    if any((root / folder).is_symlink() for folder in relative.parents[:-1]):
-        raise ForkdError(f"the sandbox sent the name {name!r}, which leads through a link in {root}")
     return root / relative
 
 
-def unpack(source: IO[bytes], folder: Path, deleted: Sequence[str] = (), *, outside_links: bool) -> None:
-    """Removes what is listed, last first, and extracts a tar. Each file appears whole or not at all."""
+def _inside(root: Path, name: str) -> Path:
+    """Returns a path with no link between root and its last part, which callers never write through."""
+    path = below(root, name)
+    if any((root / folder).is_symlink() for folder in PurePosixPath(name).parents[:-1]):
+        raise ForkdError(f"the sandbox sent the name {name!r}, which leads through a link in {root}")
+    return path
+
+
+def unpack(source: IO[bytes], folder: Path, *, outside_links: bool) -> None:
+    """Extracts a tar. Each file appears whole or not at all."""
     folder.mkdir(parents=True, exist_ok=True)
     root = folder.resolve()
     refused = []
@@ -78,26 +91,27 @@ def unpack(source: IO[bytes], folder: Path, deleted: Sequence[str] = (), *, outs
     try:
         with tarfile.open(fileobj=source, mode="r:") as tar:
             members = [member for member in tar if PurePosixPath(member.name).parts]
-            for name in reversed(deleted):
-                _remove(_inside(root, name))
             for member in members:
                 path = _inside(root, member.name)
-                if member.issym() and not outside_links and _leads_out(root, path, member.linkname):
+                if member.issym() and not outside_links and leads_out(root, path, member.linkname):
                     refused.append(member.name)
                 else:
                     _extract(tar, member, path)
     except tarfile.TarError as error:
         raise ForkdError(f"the sandbox sent a bad tar: {error}") from error
-    if refused:
+    report_refused(root, refused)
+
+
+def report_refused(root: Path, links: list[str]) -> None:
+    """Raises an error if any links were left out."""
+    if links:
         hint = "if you trust the sandbox, pass outside_links=True"
-        raise ForkdError(f"left out the links that lead out of {root}: {refused} ({hint})")
+        raise ForkdError(f"left out the links that lead out of {root}: {links} ({hint})")
 
 
-def _remove(path: Path) -> None:
-    if path.is_symlink() or path.is_file():
-        path.unlink()
-    elif path.is_dir() and not any(path.iterdir()):  # files that the sandbox never had stay
-        path.rmdir()
+def name_for_daemon(directory: Path) -> str:
+    """Returns the text by which the daemon knows a local directory again."""
+    return os.fsencode(directory.resolve()).decode(errors="replace")
 
 
 def _extract(tar: tarfile.TarFile, member: tarfile.TarInfo, path: Path) -> None:
