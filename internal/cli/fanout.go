@@ -74,6 +74,9 @@ func (f *fanOut) check(cmd *cobra.Command, args []string) error {
 	if f.parallel < 1 {
 		return fmt.Errorf("--parallel is %d: give 1 or more", f.parallel)
 	}
+	if len(f.collect) > 0 && f.out == "" && cmd.Flags().Changed("out") {
+		return errors.New("--out is empty: give a directory for the results")
+	}
 	names := map[string]bool{}
 	for _, p := range f.collect {
 		if names[collectedName(p)] {
@@ -97,7 +100,14 @@ func (f *fanOut) check(cmd *cobra.Command, args []string) error {
 	return nil
 }
 
-func collectedName(guestPath string) string { return path.Base(path.Clean("/" + guestPath)) }
+// inputName returns the last element of an input's path. It is never "." or
+// "..", with which a job's directory would be --out itself or its parent.
+func inputName(input string) string {
+	if absolute, err := filepath.Abs(input); err == nil && absolute != "/" {
+		return filepath.Base(absolute)
+	}
+	return "input"
+}
 
 // jobs names each job for its input if that tells it from the others, and
 // otherwise for its index.
@@ -107,14 +117,14 @@ func (f *fanOut) jobs() []*job {
 	}
 	names := map[string]bool{}
 	for _, input := range f.inputs {
-		names[filepath.Base(input)] = true
+		names[inputName(input)] = true
 	}
 	jobs := make([]*job, f.n)
 	for i := range jobs {
 		j := &job{Index: i, name: strconv.Itoa(i), done: make(chan struct{})}
 		if j.ExitCode = -1; len(f.inputs) > 0 {
 			j.Input = f.inputs[i]
-			if base := filepath.Base(j.Input); len(names) == f.n {
+			if base := inputName(j.Input); len(names) == f.n {
 				j.name = base
 			} else {
 				j.name += "-" + base
@@ -126,12 +136,10 @@ func (f *fanOut) jobs() []*job {
 }
 
 func (f *fanOut) run(ctx context.Context, a *app, c *client.Client) error {
-	if f.out != "" {
-		if err := os.MkdirAll(f.out, 0o777); err != nil {
-			return err
-		}
-	}
 	jobs := f.jobs()
+	if err := f.prepareOut(ctx, jobs); err != nil {
+		return err
+	}
 	release, err := f.prepare(ctx, c, jobs)
 	if err != nil {
 		return err
@@ -172,15 +180,9 @@ func (f *fanOut) runJob(ctx context.Context, c *client.Client, j *job) error {
 	options := f.options
 	options.Env = map[string]string{"FORKD_INDEX": strconv.Itoa(j.Index)}
 	if j.Input != "" {
-		options.Env["FORKD_INPUT"] = path.Join(inputDir, filepath.Base(j.Input))
+		options.Env["FORKD_INPUT"] = path.Join(inputDir, inputName(j.Input))
 	}
 	maps.Copy(options.Env, f.options.Env)
-	dir := filepath.Join(f.out, j.name)
-	for _, p := range f.collect { // an earlier run's result must not pass for this one's
-		if err := os.RemoveAll(filepath.Join(dir, collectedName(p))); err != nil {
-			return err
-		}
-	}
 	child, err := f.room.enter(func() (*client.Sandbox, error) {
 		if j.child != nil {
 			return j.child, nil
@@ -211,20 +213,7 @@ func (f *fanOut) runJob(ctx context.Context, c *client.Client, j *job) error {
 		return err
 	}
 	j.Exit = exit
-	for _, p := range f.collect {
-		from := p
-		if !path.IsAbs(p) {
-			from = path.Join(command.Cwd, p)
-		}
-		failure := child.CopyOutWith(ctx, from, filepath.Join(dir, collectedName(p)), f.copying)
-		if failure != nil {
-			err = errors.Join(err, fmt.Errorf("collect %s: %w", p, withLinksHint(failure)))
-		}
-		if failure == nil || errors.Is(failure, client.ErrOutsideLinks) {
-			j.Collected = dir
-		}
-	}
-	return err
+	return f.collectFrom(ctx, child, j)
 }
 
 func (j *job) print() {
