@@ -28,14 +28,13 @@ var (
 
 	programs string
 	// packs holds the snapshot base, and link, a branch of it with linkNote.
-	packs     = os.Getenv(packsVariable)
+	packs     string
 	makePacks sync.Once
 )
 
 const (
-	packsVariable = "FAULT_PACKS"
-	notePath      = "/note"
-	linkNote      = "from the pack"
+	notePath = "/note"
+	linkNote = "from the pack"
 )
 
 func TestMain(m *testing.M) {
@@ -54,11 +53,7 @@ func runAll(m *testing.M) error {
 		return err
 	}
 	defer os.RemoveAll(scratch)
-	if packs == "" {
-		packs = scratch
-	} else {
-		makePacks.Do(func() {})
-	}
+	packs = scratch
 	if programs, err = testenv.Programs(scratch); err == nil && m.Run() != 0 {
 		err = errors.New("some tests failed")
 	}
@@ -101,9 +96,14 @@ type world struct {
 }
 
 func newWorld(t *testing.T, dir string) *world {
-	needPacks(t)
-	dir, err := filepath.EvalSymlinks(dir)
+	dir, err := filepath.EvalSymlinks(dir) // the injector sees paths as the kernel names them
 	check(t, err)
+	return newWorldIn(t, dir)
+}
+
+// newWorldIn takes the home's path as it is, which may lead into another mount namespace.
+func newWorldIn(t *testing.T, dir string) *world {
+	needPacks(t)
 	w := &world{Daemon: rig.New(t, programs, dir), injector: &injector{home: dir}, t: t, tags: map[string]string{"base": ""}}
 	w.Flags = []string{"--min-free-disk-mib", "0"} // or no write would meet a full disk
 	w.Launch = func(cmd *exec.Cmd) error { return startFiltered(cmd, w.judge) }
@@ -119,6 +119,20 @@ func newWorld(t *testing.T, dir string) *world {
 }
 
 func (w *world) source() *client.Sandbox { return w.Sandbox(w.sourceID) }
+
+func probe(args ...string) api.ExecRequest {
+	return api.ExecRequest{Command: api.Command{Args: append([]string{"/probe"}, args...)}}
+}
+
+// run returns what a command of the probe prints.
+func (w *world) run(s *client.Sandbox, args ...string) string {
+	w.t.Helper()
+	result, err := s.Exec(testenv.Context(w.t), probe(args...))
+	if err != nil || result.ExitCode != 0 {
+		w.t.Fatalf("probe %v: %v: %+v", args, err, result)
+	}
+	return result.Stdout
+}
 
 func (w *world) unpack(name, tag string) error {
 	pack, err := os.Open(filepath.Join(packs, name))

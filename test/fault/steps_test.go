@@ -120,6 +120,7 @@ func (w *world) breakEachStep(o operation, kill bool) {
 		}
 		w.restart(syscall.SIGKILL)
 		w.checkOutcome(o, note, err, kill)
+		w.checkSource()
 		w.checkForks()
 		w.reset()
 		w.checkFiles(files)
@@ -150,5 +151,4 @@ func (w *world) checkOutcome(o operation, note string, err error, killed bool) {
 		w.t.Fatalf("the snapshots are %v, want %v", got, want)
 	}
 	w.checkVerify()
-	w.checkSource()
 }
