@@ -66,11 +66,12 @@ func (m *Manager) spawn(ctx context.Context, tenant string, count *int, prepare 
 			if child == nil {
 				child, err = l.launch(groupCtx, "")
 			}
-			if err == nil {
-				children[i] = m.newSandbox(child.ID, l.record, child)
-				child.forkTime = time.Since(asked)
+			if err != nil {
+				return err
 			}
-			return err
+			children[i] = m.newSandbox(child.ID, l.record, child)
+			child.forkTime = time.Since(asked)
+			return child.KeepWhenHeld() // it may have to wait for its siblings and its record
 		})
 	}
 	return m.admit(tenant, children, cmp.Or(group.Wait(), context.Cause(ctx)))

@@ -101,13 +101,12 @@ func (s *Sandbox) announceSince(was record) {
 	}
 }
 
-// watchOver makes a machine, which may be nil, the sandbox's own. It announces
-// each hold, and the machine's end unless that was asked for.
+// watchOver announces each hold of the sandbox's machine, which may be nil, and
+// the machine's end unless that was asked for.
 func (s *Sandbox) watchOver(l *life) {
 	if l == nil {
 		return
 	}
-	l.KeepWhenHeld()
 	whileCurrent := func(announce func()) {
 		_ = s.inTurn(s.doomed, func() error { // it fails for a sandbox that has gone
 			if s.life == l {

@@ -152,7 +152,12 @@ func (s *Sandbox) restart(ctx context.Context, snap *store.Snapshot, next record
 			next.Recovery += "; " + child.Warning
 		}
 	}
-	if err = s.become(next, child, "rolled back"); err != nil {
+	// become gives up the last machine or the suspended state, so a hold must no longer end this one.
+	err = child.KeepWhenHeld()
+	if err == nil {
+		err = s.become(next, child, "rolled back")
+	}
+	if err != nil {
 		s.manager.end(child)
 	}
 	return err

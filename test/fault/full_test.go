@@ -51,6 +51,8 @@ func TestDiskFills(t *testing.T) {
 		}
 	}
 	w.checkHeldWrite(disk)
+	w.reset()
+	w.checkHeldWhileRecorded(disk)
 }
 
 // awaitHold waits until the source is held for a cause or, if that is empty, isn't held.

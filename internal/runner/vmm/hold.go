@@ -36,10 +36,15 @@ func (p *Process) Held() (held bool, changed <-chan struct{}) {
 
 // KeepWhenHeld has the machine wait for space as long as that takes. Until this
 // is called it is ended instead, so that a start or a build fails and doesn't hang.
-func (p *Process) KeepWhenHeld() {
+// It fails if that has happened, so call it before anything depends on the machine.
+func (p *Process) KeepWhenHeld() error {
 	p.hold.mu.Lock()
 	defer p.hold.mu.Unlock()
+	if p.hold.starved {
+		return errStarved
+	}
 	p.hold.kept = true
+	return nil
 }
 
 func (p *Process) setHeld(held bool) {

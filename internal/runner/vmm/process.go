@@ -137,7 +137,7 @@ func Adopt(at Place) (*Process, error) {
 		return nil, err
 	}
 	p := watch(at, conn, process, greeting.Capabilities)
-	p.KeepWhenHeld()
+	_ = p.KeepWhenHeld()                                // it has yet to report a hold
 	if err := p.tighten(at.group().Group); err != nil { // that daemon may have gone during a save
 		return nil, err
 	}
