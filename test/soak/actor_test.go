@@ -31,7 +31,6 @@ type actor struct {
 
 	boxes []*box
 	tags  map[string]*snapshot
-	saved []marks // what its workspace may resume from; nil if it has none
 }
 
 func newActor(s *soak, i int) *actor {
@@ -62,6 +61,9 @@ func errorOf[T any](_ T, err error) error { return err }
 // The daemon has finished with it, and it may or may not have had its effect.
 var errCut = errors.New("cut short")
 
+// errFull wraps a no_space that a recorded fill explains.
+var errFull = errors.New("the disk was full")
+
 // try makes a call, and now and then cancels it.
 func (a *actor) try(what string, f call) error {
 	if a.random.IntN(12) > 0 {
@@ -81,6 +83,18 @@ func (a *actor) ask(what string, f call) error {
 	}
 }
 
+// askForSpace is ask for a call that may need space. It repeats that until it has had some.
+func (a *actor) askForSpace(what string, f call) error {
+	for {
+		if err := a.ask(what, f); !errors.Is(err, errFull) {
+			return err
+		}
+		for a.fills.inProgress() {
+			time.Sleep(50 * time.Millisecond)
+		}
+	}
+}
+
 func (a *actor) once(what string, quit *quitter, f call) error {
 	daemon := a.client()
 	c := daemon
@@ -89,12 +103,17 @@ func (a *actor) once(what string, quit *quitter, f call) error {
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), testenv.Patience)
 	defer cancel()
+	wasFull := a.fills.watch()
 	err := f(ctx, c)
 	if a.note("%s: %v", what, err); ctx.Err() != nil {
 		a.fail("%s hangs", what)
 	}
 	if err == nil {
 		return nil
+	}
+	noSpace := api.CodeOf(err) == api.CodeNoSpace
+	if noSpace && !wasFull() {
+		a.fail("%s: %v, though the disk has room", what, err)
 	}
 	// A daemon that is stopping cancels its calls, and closes their uploads.
 	_, answered := errors.AsType[*api.Error](err)
@@ -103,6 +122,9 @@ func (a *actor) once(what string, quit *quitter, f call) error {
 		a.count("cancelled")
 	} else if aborted && a.client() != daemon {
 		a.count("lost its daemon")
+	} else if noSpace {
+		a.count("no_space")
+		return fmt.Errorf("%w: %w", errFull, err)
 	} else {
 		return err
 	}

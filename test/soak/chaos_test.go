@@ -26,11 +26,14 @@ type chaos struct {
 	scars   map[string]int   // how many each has ever had
 	claimed map[string]bool  // the sandboxes that a client has heard of
 	strays  int              // how many kills have hit others
+
+	workspaces map[string]bool // the sandboxes that are workspaces'
 }
 
 func (c *chaos) init(first *client.Client) {
 	c.back.L, c.current = &c.lock, first
 	c.wounds, c.scars, c.claimed = map[string][]int{}, map[string]int{}, map[string]bool{}
+	c.workspaces = map[string]bool{}
 }
 
 // look reads or changes the record.
@@ -71,16 +74,30 @@ func (c *chaos) claim(id string) {
 	c.claimed[id] = true
 }
 
-// wreak kills something every 40 operations or so, until end have been started.
+func (c *chaos) claimWorkspace(id string) {
+	c.lock.Lock()
+	defer c.lock.Unlock()
+	c.workspaces[id] = true
+}
+
+func (c *chaos) isWorkspace(id string) bool { return look(c, func() bool { return c.workspaces[id] }) }
+
+// awaitOperation returns once n operations have been started, or the run is to end.
+func (s *soak) awaitOperation(n int64, inTime func() bool) {
+	for s.started.Load() < n && inTime() {
+		time.Sleep(20 * time.Millisecond)
+	}
+}
+
+// wreak kills something every 30 operations or so, until end have been started.
 func (s *soak) wreak(random *rand.Rand, end int64, inTime func() bool) {
 	for next := s.started.Load(); ; {
-		for next += 1 + random.Int64N(80); s.started.Load() < min(next, end) && inTime(); {
-			time.Sleep(20 * time.Millisecond)
-		}
+		next += 1 + random.Int64N(60)
+		s.awaitOperation(min(next, end), inTime)
 		switch choice := random.IntN(10); {
 		case next >= end || !inTime():
 			return
-		case choice < 5 || next > end-calmOps:
+		case choice < 6 || next > end-calmOps:
 			s.killMachine(random)
 		case choice < 9:
 			s.restart(syscall.SIGKILL)
@@ -111,14 +128,18 @@ func (s *soak) restart(signal syscall.Signal) {
 	s.back.Broadcast()
 }
 
-// killMachine often takes the newest, which may be in the middle of its start.
+// killMachine often takes the newest, which may be in the middle of its start, and often a workspace's.
 func (s *soak) killMachine(random *rand.Rand) {
 	machines := slices.DeleteFunc(descendants(), func(p process) bool { return p.sandbox() == "" })
 	if len(machines) == 0 {
 		return
 	}
 	victim := machines[len(machines)-1]
-	if random.IntN(3) > 0 {
+	ofWorkspaces := slices.DeleteFunc(slices.Clone(machines), func(p process) bool { return !s.isWorkspace(p.sandbox()) })
+	switch choice := random.IntN(4); {
+	case choice < 2 && len(ofWorkspaces) > 0:
+		victim = ofWorkspaces[random.IntN(len(ofWorkspaces))]
+	case choice < 3:
 		victim = machines[random.IntN(len(machines))]
 	}
 	handle, err := os.FindProcess(victim.pid) // a pidfd, which is then shown to be of that process

@@ -38,10 +38,10 @@ func (s *soak) holdings() (all []string) {
 		all = append(all, fmt.Sprint(len(spares), " spares"))
 	}
 	var ofSpares []string
-	for _, p := range descendants() {
+	for _, p := range descendants() { // the process that holds the disk is always one
 		if slices.ContainsFunc(spares, func(dir os.DirEntry) bool { return dir.Name() == p.sandbox() }) {
 			ofSpares = append(ofSpares, "descriptor socket", "descriptor anon_inode:[pidfd]",
-				"descriptor "+filepath.Join(s.daemon.Home.SpareDir(), p.sandbox(), "vmm0.disk (deleted)"))
+				"descriptor "+filepath.Join(s.disk.KernelPath(s.daemon.Home.SpareDir()), p.sandbox(), "vmm0.disk (deleted)"))
 		} else {
 			all = append(all, "process "+p.name+" "+p.sandbox())
 		}

@@ -1,7 +1,6 @@
 package soak
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -14,42 +13,37 @@ import (
 	"github.com/forkd-go/forkd/test/testenv"
 )
 
-// marks are all that has been written to a guest and to its ancestors, sorted.
-// Each is unique, and is a file in markDir or an item of a list in Python.
-type marks []string
-
-const (
-	markDir                = "/marks/"
-	filePrefix, evalPrefix = "file-", "eval-"
-	markList               = "globals().setdefault('marks', [])"
-
-	stateGone = "gone"
-)
-
-func (m marks) with(mark string) marks {
-	return slices.Sorted(slices.Values(append(m[:len(m):len(m)], mark)))
-}
+const stateGone = "gone"
 
 // A box is the model of a sandbox.
 type box struct {
 	id        string
 	workspace bool
+	// unchecked is set after a no_space, until its contents have been read again.
+	unchecked bool
 	condition
 }
 
+func (b *box) describe(what string) string { return fmt.Sprintf("%s %s (%s)", what, b.id, b.state) }
+
+// A condition's contents, for a workspace that has failed, are those that its machine had.
 type condition struct {
 	state string
-	marks marks
+	contents
 }
 
-func running(m marks) condition { return condition{api.StateRunning, m} }
+func running(c contents) condition { return condition{api.StateRunning, c} }
+
+// suspended is a guest with c after a suspend, which syncs its files.
+func suspended(c contents) condition { return condition{api.StateSuspended, c.afterSync()} }
 
 // A snapshot is the model of a tag.
 type snapshot struct {
-	marks marks
-	hash  string
+	contents
+	hash string
 	// mayFail is set while it is being written, and says whether it has an excuse.
-	mayFail  func() bool
+	// The warning is empty if a cleanup has removed the failed branch.
+	mayFail  func(warning string) bool
 	cleanups int64 // how many had ended by then
 }
 
@@ -67,21 +61,26 @@ func (a *actor) become(b *box, c condition) {
 }
 
 // change makes a call that leaves a sandbox as after if it is in one of the states,
-// and is refused otherwise. It reports whether the call succeeded.
-func (a *actor) change(b *box, what string, after condition, states []string, f func(context.Context, *client.Sandbox) error) bool {
+// and is refused otherwise. It returns the call's error, which the model has explained.
+func (a *actor) change(b *box, what string, after condition, states []string, f func(context.Context, *client.Sandbox) error) error {
 	return a.changeBy(b, what, after, states, func(ctx context.Context, c *client.Client) error { return f(ctx, c.Sandbox(b.id)) })
 }
 
-func (a *actor) changeBy(b *box, what string, after condition, states []string, f call) bool {
+func (a *actor) changeBy(b *box, what string, after condition, states []string, f call) error {
 	allowed := slices.Contains(states, b.state)
-	err := a.try(fmt.Sprint(what, " ", b.id, " (", b.state, ")"), f)
+	err := a.try(b.describe(what), f)
 	switch code := api.CodeOf(err); {
 	case err == nil && allowed:
 		a.become(b, after)
-		return true
 	case err == nil:
 		a.fail("%s succeeded on a sandbox that is %s", what, b.state)
 	case code == api.CodeNotRunning && !allowed:
+	case errors.Is(err, errFull) && after.state == stateGone:
+		a.fail("%s needs space: %v", what, err)
+	case errors.Is(err, errFull):
+		// To read it now would be to wait for the fill's end, and then no
+		// client would ever branch, suspend or kill a sandbox that is held.
+		b.unchecked = true
 	case !errors.Is(err, errCut) && !a.wounded(b, err) && (b.state != api.StateFailed || code != api.CodeNotFound):
 		a.fail("%s: %v (%s)", what, err, code)
 	case errors.Is(err, errCut) && allowed:
@@ -89,7 +88,17 @@ func (a *actor) changeBy(b *box, what string, after condition, states []string, 
 	default:
 		a.settle(b, b.condition)
 	}
-	return false
+	return err
+}
+
+// checkAfterFill reads the sandboxes that a fill has affected, once it has ended.
+func (a *actor) checkAfterFill() {
+	for _, b := range slices.Clone(a.boxes) {
+		if !a.fills.inProgress() && (a.fills.takeHeld(b.id) || b.unchecked) {
+			a.count("checked after a fill")
+			a.settle(b, b.condition)
+		}
+	}
 }
 
 // wounded reports whether the kill of one of a sandbox's machines explains an error.
@@ -99,73 +108,61 @@ func (a *actor) wounded(b *box, err error) bool {
 }
 
 // settle finds out which of some conditions a sandbox is in. One whose machine was
-// killed may have failed instead, and anyone's cleanup may remove one that has.
+// killed may have failed instead. Anyone's cleanup may then remove it, unless it is a workspace's.
 func (a *actor) settle(b *box, possible ...condition) {
 	for deadline := time.Now().Add(testenv.Patience); time.Now().Before(deadline); time.Sleep(20 * time.Millisecond) {
 		seen := len(a.woundsOf(b.id))
-		var info api.Sandbox
-		err := a.ask("look at "+b.id, func(ctx context.Context, c *client.Client) (err error) {
-			info, err = c.Sandbox(b.id).Info(ctx)
-			return err
-		})
-		now := condition{state: info.State}
-		if api.CodeOf(err) == api.CodeNotFound {
-			now.state, err = stateGone, nil
-		} else if now.state == api.StateRunning {
-			now.marks, err = a.readMarks(b.id)
-		}
+		info, found, err := a.inspect(b.id)
 		wounds := a.woundsOf(b.id)
 		if slices.Contains(wounds, info.PID) {
 			continue // it is dying
 		} else if err != nil {
 			a.fail("look at %s: %v", b.id, err)
 		}
-		mayFail := len(wounds) > 0 || b.state == api.StateFailed
-		if i := slices.IndexFunc(possible, func(c condition) bool {
-			return c.state == now.state && (c.state != api.StateRunning || slices.Equal(c.marks, now.marks))
-		}); i >= 0 {
-			now = possible[i]
-		} else if !mayFail || now.state != api.StateFailed && now.state != stateGone {
-			a.fail("%s is %v (%s), want one of %v", b.id, now, info.Failure, possible)
+		matching := slices.DeleteFunc(slices.Clone(possible), func(c condition) bool {
+			return c.state != info.State || c.state == api.StateRunning && !a.holds(found, c.contents)
+		})
+		switch {
+		case info.State == api.StateFailed && len(wounds) > 0:
+			matching = possible // it may have been killed in any of them
+		case info.State == stateGone && !b.workspace && (len(wounds) > 0 || b.state == api.StateFailed):
+			matching = possible
+		case len(matching) == 0:
+			a.fail("%s is %s (%s) with %v, of which %v are damaged; want one of %+v", b.id, info.State, info.Failure, found, a.damaged(found), possible)
 		}
 		a.heal(b.id, seen)
-		a.become(b, now)
+		a.become(b, condition{info.State, commonContents(matching)})
+		b.unchecked = false
 		return
 	}
 	a.fail("%s still runs, though its process was killed", b.id)
 }
 
-func (a *actor) readMarks(id string) (found marks, err error) {
-	err = a.ask("read the marks of "+id, func(ctx context.Context, c *client.Client) error {
-		found = nil
-		files, err := c.Sandbox(id).ReadDir(ctx, markDir)
-		if err != nil && api.CodeOf(err) != api.CodeNotFound || err != nil && strings.Contains(err.Error(), id) {
-			return err
-		}
-		for _, f := range files {
-			if strings.HasPrefix(f.Name, filePrefix) { // an upload that was cut short has another name
-				found = append(found, f.Name)
-			}
-		}
-		if a.base != pythonTag {
-			return nil
-		}
-		printed, err := a.python(ctx, c.Sandbox(id), "print(*"+markList+")")
-		found = append(found, strings.Fields(printed)...)
+// inspect describes a sandbox, whose state may be stateGone, and reads its marks if it runs.
+func (a *actor) inspect(id string) (info api.Sandbox, found checksums, err error) {
+	wasFull := a.fills.watch()
+	err = a.ask("look at "+id, func(ctx context.Context, c *client.Client) (err error) {
+		info, err = c.Sandbox(id).Info(ctx)
 		return err
 	})
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	slices.Sort(found)
-	return slices.DeleteFunc(found, func(mark string) bool { return a.void[mark] }), err
+	switch {
+	case api.CodeOf(err) == api.CodeNotFound:
+		return api.Sandbox{State: stateGone}, nil, nil
+	case info.Hold != "" && !wasFull():
+		a.fail("%s is held, though the disk has room: %s", id, info.Hold)
+	case info.State == api.StateRunning:
+		found, err = a.readMarks(id)
+	}
+	return info, found, err
 }
 
-func (a *actor) python(ctx context.Context, s *client.Sandbox, code string) (printed string, err error) {
-	result, err := s.Eval(ctx, api.EvalRequest{Code: code})
-	if err == nil && (result.Error != nil || result.ExitCode != 0) {
-		a.fail("eval %s in %s: %+v: %s", code, s.ID, result, *cmp.Or(result.Error, new("")))
+// checkTagUnchanged follows a call that failed for want of space, which must have had no effect.
+func (a *actor) checkTagUnchanged(tag string) {
+	before := a.tags[tag]
+	info, err := a.awaitTag(tag)
+	if before == nil && api.CodeOf(err) != api.CodeNotFound || before != nil && info.ContentHash != before.hash {
+		a.fail("the snapshot %s is %+v (%v), want %+v", tag, info, err, before)
 	}
-	return result.Stdout, err
 }
 
 // settleTag finds out whether a tag is as it was or as after, where nil is absent.
@@ -175,7 +172,7 @@ func (a *actor) settleTag(tag string, after *snapshot) {
 	switch {
 	case info.Status == api.SnapshotReady && before != nil && before.hash == info.ContentHash:
 	case info.Status == api.SnapshotReady && after != nil:
-		a.tags[tag] = &snapshot{marks: after.marks, hash: info.ContentHash}
+		a.tags[tag] = &snapshot{contents: after.contents, hash: info.ContentHash}
 	case api.CodeOf(err) == api.CodeNotFound && (before == nil || after == nil):
 		delete(a.tags, tag)
 	case info.Status == api.SnapshotFailed && after != nil && after.mayFail != nil:
@@ -210,7 +207,7 @@ func (a *actor) resolve(tag string) bool {
 		s.hash, s.mayFail = info.ContentHash, nil
 		return true
 	}
-	if cleaned := a.cleanups.Load() > s.cleanups && api.CodeOf(err) == api.CodeNotFound; !s.mayFail() || info.Status != api.SnapshotFailed && !cleaned {
+	if cleaned := a.cleanups.Load() > s.cleanups && api.CodeOf(err) == api.CodeNotFound; !s.mayFail(info.Warning) || info.Status != api.SnapshotFailed && !cleaned {
 		a.fail("the branch %s was acknowledged, and is %+v (%v)", tag, info, err)
 	}
 	a.count("promised branch failed")

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"hash/crc32"
 	"io"
 	"maps"
 	"slices"
@@ -14,7 +15,11 @@ import (
 	"github.com/forkd-go/forkd/client"
 )
 
-const maxBoxes, maxTags = 3, 3
+const (
+	maxBoxes, maxTags = 3, 3
+	// These keep a guest's own disk from filling.
+	maxLargeFiles, maxLargeMiB = 6, 3
+)
 
 var (
 	whileRunning = []string{api.StateRunning}
@@ -28,10 +33,12 @@ var operations = []struct {
 	weight int
 	run    func(*actor) bool
 }{
-	{"write", 220, onBox((*actor).write)},
-	{"read", 200, onBox((*actor).read)},
-	{"inspect", 150, onBox(func(a *actor, b *box) bool { a.settle(b, b.condition); return true })},
-	{"exec", 80, onBox((*actor).exec)},
+	{"write", 200, onBox((*actor).write)},
+	{"store", 100, onBox((*actor).store)},
+	{"sync", 60, onBox((*actor).sync)},
+	{"read", 160, onBox((*actor).read)},
+	{"inspect", 80, onBox(func(a *actor, b *box) bool { a.settle(b, b.condition); return true })},
+	{"exec", 50, onBox((*actor).exec)},
 	{"eval", 200, onBox((*actor).eval)},
 	{"meddle", 50, (*actor).meddle},
 	{"audit", 30, func(a *actor) bool { a.audit(); return true }},
@@ -41,7 +48,7 @@ var operations = []struct {
 	{"suspend", 20, onBox((*actor).suspend)},
 	{"resume", 40, onBox((*actor).resume)},
 	{"delete", 25, onBox((*actor).kill)},
-	{"workspace", 20, (*actor).useWorkspace},
+	{"workspace", 40, (*actor).useWorkspace},
 	{"branch", 45, onBox((*actor).branch)},
 	{"tag", 20, onTag((*actor).copyTag)},
 	{"share", 10, onTag((*actor).share)},
@@ -52,20 +59,28 @@ var operations = []struct {
 	{"cleanup", 5, (*actor).cleanup},
 }
 
+// A fill is short, so the operations that a full disk can break get more weight during one.
+var likelierWhenFull = []string{"store", "fork", "rollback", "suspend", "resume", "delete", "workspace", "branch", "pack"}
+
 func (a *actor) step() {
-	sum := 0
-	for _, o := range operations {
-		sum += o.weight
+	a.checkAfterFill()
+	full := a.fills.inProgress()
+	weights, sum := make([]int, len(operations)), 0
+	for i, o := range operations {
+		weights[i] = o.weight
+		if full && slices.Contains(likelierWhenFull, o.name) {
+			weights[i] *= 4
+		}
+		sum += weights[i]
 	}
 	for {
-		n := a.random.IntN(sum)
-		for _, o := range operations {
-			if n -= o.weight; n < 0 && o.run(a) {
-				a.count(o.name)
-				return
-			} else if n < 0 {
-				break
-			}
+		i := 0
+		for n := a.random.IntN(sum); n >= weights[i]; i++ {
+			n -= weights[i]
+		}
+		if operations[i].run(a) {
+			a.count(operations[i].name)
+			return
 		}
 	}
 }
@@ -99,46 +114,79 @@ func (a *actor) tagNames() []string { return slices.Sorted(maps.Keys(a.tags)) }
 
 func contentOf(mark string) string { return strings.Repeat(mark, 1+int(mark[len(mark)-1]-'0')*500) }
 
-// mark has f leave a new mark. One that is cut short may land at any later time.
-func (a *actor) mark(b *box, prefix string, f func(ctx context.Context, s *client.Sandbox, mark string) error) bool {
+// A markWriter leaves a mark in a guest, and returns its checksum.
+type markWriter func(ctx context.Context, s *client.Sandbox, mark string) (sum string, err error)
+
+// mark has f leave a new mark. One whose call fails may land at any later time.
+func (a *actor) mark(b *box, prefix string, f markWriter) bool {
 	a.serial++
 	mark := fmt.Sprint(prefix, a.name, "-", a.serial)
-	setVoid := func(void bool) {
+	a.mu.Lock()
+	a.void[mark] = true
+	a.mu.Unlock()
+	var sum string
+	err := a.change(b, "leave "+mark+" in", b.condition, whileRunning, func(ctx context.Context, s *client.Sandbox) (err error) {
+		sum, err = f(ctx, s, mark)
+		return err
+	})
+	if err == nil {
+		b.contents = b.with(mark)
 		a.mu.Lock()
 		defer a.mu.Unlock()
-		a.void[mark] = void
-	}
-	setVoid(true)
-	if a.change(b, "leave "+mark+" in", b.condition, whileRunning, func(ctx context.Context, s *client.Sandbox) error { return f(ctx, s, mark) }) {
-		setVoid(false)
-		b.marks = b.marks.with(mark)
+		delete(a.void, mark)
+		a.written[mark] = sum
 	}
 	return true
 }
 
 func (a *actor) write(b *box) bool {
-	return a.mark(b, filePrefix, func(ctx context.Context, s *client.Sandbox, mark string) error {
-		return errorOf(s.WriteFile(ctx, markDir+mark, strings.NewReader(contentOf(mark)), client.FileOptions{}))
+	return a.mark(b, smallPrefix, func(ctx context.Context, s *client.Sandbox, mark string) (string, error) {
+		content := contentOf(mark)
+		_, err := s.WriteFile(ctx, markDir+mark, strings.NewReader(content), client.FileOptions{})
+		return fmt.Sprint(crc32.ChecksumIEEE([]byte(content))), err
 	})
 }
 
+// store writes a large file of random bytes, and syncs that file alone.
+func (a *actor) store(b *box) bool {
+	if len(b.marks.withPrefix(largePrefix)) >= maxLargeFiles {
+		return false
+	}
+	mib := fmt.Sprint(1 + a.random.IntN(maxLargeMiB))
+	return a.mark(b, largePrefix, func(ctx context.Context, s *client.Sandbox, mark string) (string, error) {
+		printed, err := a.probe(ctx, s, "store", markDir+mark, mib)
+		return strings.TrimSpace(printed), err
+	})
+}
+
+// sync syncs all of a guest's files, and reads them back from its disk.
+func (a *actor) sync(b *box) bool {
+	err := a.change(b, "sync", running(b.afterSync()), whileRunning, func(ctx context.Context, s *client.Sandbox) error {
+		return errorOf(a.probe(ctx, s, "sync"))
+	})
+	if err == nil {
+		a.settle(b, b.condition)
+	}
+	return true
+}
+
 func (a *actor) eval(b *box) bool {
-	return a.base == pythonTag && a.mark(b, evalPrefix, func(ctx context.Context, s *client.Sandbox, mark string) error {
+	return a.base == pythonTag && a.mark(b, evalPrefix, func(ctx context.Context, s *client.Sandbox, mark string) (string, error) {
 		printed, err := a.python(ctx, s, fmt.Sprintf("%s.append(%q); print(marks[-1])", markList, mark))
 		if err == nil && printed != mark+"\n" {
 			a.fail("eval in %s printed %q, want %s", b.id, printed, mark)
 		}
-		return err
+		return "", err
 	})
 }
 
 func (a *actor) read(b *box) bool {
-	files := slices.DeleteFunc(slices.Clone(b.marks), func(mark string) bool { return !strings.HasPrefix(mark, filePrefix) })
+	files := b.marks.withPrefix(smallPrefix)
 	if len(files) == 0 {
 		return false
 	}
 	mark := pick(a, files...)
-	a.change(b, "read "+mark+" in", b.condition, whileRunning, func(ctx context.Context, s *client.Sandbox) error {
+	_ = a.change(b, "read "+mark+" in", b.condition, whileRunning, func(ctx context.Context, s *client.Sandbox) error {
 		got, err := s.ReadFile(ctx, markDir+mark)
 		if err == nil && string(got) != contentOf(mark) {
 			a.fail("%s in %s has %d bytes: %.80q", mark, b.id, len(got), got)
@@ -158,7 +206,7 @@ func (a *actor) echo(ctx context.Context, s *client.Sandbox) error {
 }
 
 func (a *actor) exec(b *box) bool {
-	a.change(b, "exec in", b.condition, whileRunning, a.echo)
+	_ = a.change(b, "exec in", b.condition, whileRunning, a.echo)
 	return true
 }
 
@@ -170,7 +218,7 @@ func (a *actor) meddle() bool {
 	}
 	id := pick(a, all...).ID
 	err := a.try("meddle with "+id, func(ctx context.Context, c *client.Client) error { return a.echo(ctx, c.Sandbox(id)) })
-	if code := api.CodeOf(err); err != nil && code != api.CodeNotFound && code != api.CodeNotRunning && !errors.Is(err, errCut) {
+	if code := api.CodeOf(err); err != nil && code != api.CodeNotFound && code != api.CodeNotRunning && !errors.Is(err, errCut) && !errors.Is(err, errFull) {
 		a.fail("exec in %s: %v (%s)", id, err, code)
 	}
 	return true
@@ -185,8 +233,8 @@ func (a *actor) options() api.CreateOptions {
 }
 
 // spawn makes a call that gives sandboxes, or none. Each must have one of the
-// possible contents. It returns an error that no kill of a child explains.
-func (a *actor) spawn(what string, possible func() []marks, f func(context.Context, *client.Client, int) ([]*client.Sandbox, error)) error {
+// possible contents. It returns an error that neither a fill nor the kill of a child explains.
+func (a *actor) spawn(what string, possible func() []contents, f func(context.Context, *client.Client, int) ([]*client.Sandbox, error)) error {
 	strays, daemon, n := a.strayKills(), a.client(), 1+a.random.IntN(min(2, maxBoxes-len(a.boxes)))
 	var children []*client.Sandbox
 	err := a.try(what, func(ctx context.Context, c *client.Client) (err error) {
@@ -207,15 +255,15 @@ func (a *actor) spawn(what string, possible func() []marks, f func(context.Conte
 		}
 	}
 	for _, id := range ids {
-		a.settle(a.adopt(id, running(nil)), allRunning(possible())...)
+		a.settle(a.adopt(id, running(contents{})), allRunning(possible())...)
 	}
-	if errors.Is(err, errCut) || a.strayKills() > strays {
+	if errors.Is(err, errCut) || errors.Is(err, errFull) || a.strayKills() > strays {
 		return nil
 	}
 	return err
 }
 
-func allRunning(possible []marks) (conditions []condition) {
+func allRunning(possible []contents) (conditions []condition) {
 	for _, m := range possible {
 		conditions = append(conditions, running(m))
 	}
@@ -226,11 +274,11 @@ func (a *actor) create() bool {
 	if len(a.boxes) >= maxBoxes {
 		return false
 	}
-	tag, possible := a.anyTag(), func() []marks { return []marks{nil} }
+	tag, possible := a.anyTag(), func() []contents { return []contents{{}} }
 	if s := a.tags[tag]; s != nil { // it may still be being written
-		possible = func() []marks { return []marks{s.marks} }
+		possible = func() []contents { return []contents{s.contents} }
 	} else if tag = a.base; tag == scratchTag && a.random.IntN(2) == 0 {
-		tag, possible = sharedTag, func() []marks {
+		tag, possible = sharedTag, func() []contents {
 			a.mu.Lock()
 			defer a.mu.Unlock()
 			return a.shared
@@ -249,7 +297,7 @@ func (a *actor) fork(b *box) bool {
 	if len(a.boxes) >= maxBoxes || b.state == api.StateFailed {
 		return false
 	}
-	err := a.spawn("fork "+b.id, func() []marks { return []marks{b.marks} }, func(ctx context.Context, c *client.Client, n int) ([]*client.Sandbox, error) {
+	err := a.spawn("fork "+b.id, func() []contents { return []contents{b.contents} }, func(ctx context.Context, c *client.Client, n int) ([]*client.Sandbox, error) {
 		return c.Sandbox(b.id).Fork(ctx, n, api.CreateOptions{})
 	})
 	if err != nil && !a.wounded(b, err) {
@@ -259,26 +307,27 @@ func (a *actor) fork(b *box) bool {
 }
 
 func (a *actor) rollback(b *box) bool {
-	tag, after := a.base, running(nil)
+	tag, after := a.base, running(contents{})
 	if own := a.anyTag(); a.resolve(own) {
-		tag, after = own, running(a.tags[own].marks)
+		tag, after = own, running(a.tags[own].contents)
 	}
-	a.change(b, "roll back to "+tag, after, always, func(ctx context.Context, s *client.Sandbox) error { return errorOf(s.Rollback(ctx, tag)) })
+	err := a.change(b, "roll back to "+tag, after, always, func(ctx context.Context, s *client.Sandbox) error { return errorOf(s.Rollback(ctx, tag)) })
+	if err == nil {
+		a.settle(b, b.condition)
+	}
 	return true
 }
 
 func (a *actor) suspend(b *box) bool {
-	was, byName := b.marks, b.workspace && b.state != api.StateFailed && a.random.IntN(2) == 0
-	done := a.changeBy(b, "suspend", condition{api.StateSuspended, was}, unlessFailed, func(ctx context.Context, c *client.Client) error {
+	after, byName := suspended(b.contents), b.workspace && a.random.IntN(2) == 0
+	err := a.changeBy(b, "suspend", after, unlessFailed, func(ctx context.Context, c *client.Client) error {
 		if byName {
 			return errorOf(c.SuspendWorkspace(ctx, a.name))
 		}
 		return errorOf(c.Sandbox(b.id).Suspend(ctx))
 	})
-	if b.workspace && done {
-		a.saved = []marks{was}
-	} else if b.workspace {
-		a.saved = append(a.saved, was)
+	if b.workspace && errors.Is(err, errFull) { // its tag is written after it has been suspended
+		a.settle(b, b.condition, after)
 	}
 	return true
 }
@@ -287,30 +336,49 @@ func (a *actor) resume(b *box) bool {
 	if b.state == api.StateRunning && a.random.IntN(10) > 0 {
 		return false
 	}
-	a.change(b, "resume", running(b.marks), unlessFailed, func(ctx context.Context, s *client.Sandbox) error { return errorOf(s.Resume(ctx)) })
+	resume := func(ctx context.Context, c *client.Client) error { return errorOf(c.Sandbox(b.id).Resume(ctx)) }
+	if b.workspace {
+		a.resumeWorkspace(b, "resume", resume)
+	} else if a.changeBy(b, "resume", running(b.contents), unlessFailed, resume) == nil {
+		a.settle(b, b.condition)
+	}
 	return true
 }
 
 func (a *actor) kill(b *box) bool {
-	if !b.workspace {
-		a.change(b, "delete", condition{state: stateGone}, always, func(ctx context.Context, s *client.Sandbox) error { return s.Kill(ctx) })
+	if b.workspace {
+		a.killWorkspace(b)
+	} else {
+		_ = a.change(b, "delete", condition{state: stateGone}, always, func(ctx context.Context, s *client.Sandbox) error { return s.Kill(ctx) })
 	}
-	return !b.workspace
+	return true
 }
 
 func (a *actor) branch(b *box) bool {
 	request := api.BranchRequest{Tag: a.anyTag(), Mode: pick(a, api.ModeLive, api.ModeLive, api.ModeDiff, api.ModeFull), Sync: a.random.IntN(4) == 0}
-	next := &snapshot{marks: b.marks, cleanups: a.cleanupsEnded.Load()}
+	after := b.condition
+	if request.Sync {
+		after.contents = b.afterSync()
+	}
+	next := &snapshot{contents: after.contents, cleanups: a.cleanupsEnded.Load()}
 	if request.Replace = a.resolve(request.Tag); !request.Replace && a.random.IntN(2) == 0 {
-		kills, scars, wounded := a.daemonKills(), a.scarsOf(b.id), len(a.woundsOf(b.id)) > 0
-		request.Wait, next.mayFail = new(false), func() bool { return a.daemonKills() > kills || a.scarsOf(b.id) > scars || wounded }
+		kills, scars, wounded, wasFull := a.daemonKills(), a.scarsOf(b.id), len(a.woundsOf(b.id)) > 0, a.fills.watch()
+		request.Wait = new(false)
+		next.mayFail = func(warning string) bool {
+			lackedSpace := wasFull() && (warning == "" || strings.Contains(warning, "space"))
+			return a.daemonKills() > kills || a.scarsOf(b.id) > scars || wounded || lackedSpace
+		}
 	}
 	var info api.Snapshot
-	if !a.change(b, fmt.Sprintf("branch to %s (%s, wait %t)", request.Tag, request.Mode, request.Wait == nil), b.condition, unlessFailed,
-		func(ctx context.Context, s *client.Sandbox) (err error) {
-			info, err = s.Branch(ctx, request)
-			return err
-		}) {
+	what := fmt.Sprintf("branch to %s (%s, wait %t, sync %t)", request.Tag, request.Mode, request.Wait == nil, request.Sync)
+	err := a.change(b, what, after, unlessFailed, func(ctx context.Context, s *client.Sandbox) (err error) {
+		info, err = s.Branch(ctx, request)
+		return err
+	})
+	if errors.Is(err, errFull) {
+		a.checkTagUnchanged(request.Tag)
+		return true
+	} else if err != nil {
 		a.settleTag(request.Tag, next)
 		return true
 	}
@@ -318,6 +386,9 @@ func (a *actor) branch(b *box) bool {
 		next.mayFail = nil
 	} else if info.Status != api.SnapshotWriting || request.Wait == nil {
 		a.fail("the branch is %+v", info)
+	}
+	if a.random.IntN(2) == 0 { // otherwise its next call comes while the branch may still be written
+		a.settle(b, b.condition)
 	}
 	return true
 }
@@ -327,6 +398,8 @@ func (a *actor) retag(what, tag string, after *snapshot, f call) {
 	switch err := a.try(what, f); {
 	case errors.Is(err, errCut):
 		a.settleTag(tag, after)
+	case errors.Is(err, errFull) && after != nil: // a removal needs no space
+		a.checkTagUnchanged(tag)
 	case err != nil:
 		a.fail("%s: %v", what, err)
 	case after == nil:
@@ -350,11 +423,14 @@ func (a *actor) share(tag string) bool {
 		return false
 	}
 	a.mu.Lock()
-	a.shared = append(a.shared, a.tags[tag].marks)
+	a.shared = append(a.shared, a.tags[tag].contents)
 	a.mu.Unlock()
-	a.must("share "+tag, func(ctx context.Context, c *client.Client) error {
+	err := a.ask("share "+tag, func(ctx context.Context, c *client.Client) error {
 		return errorOf(c.TagSnapshot(ctx, tag, api.CopyRequest{To: sharedTag, Replace: true}))
 	})
+	if err != nil && !errors.Is(err, errFull) {
+		a.fail("share %s: %v", tag, err)
+	}
 	return true
 }
 
@@ -412,6 +488,9 @@ func (a *actor) pool() bool {
 		}
 		return errorOf(c.SetPool(ctx, tag, api.PoolRequest{N: n}))
 	})
+	if n > 0 && errors.Is(err, errFull) {
+		return true
+	}
 	if err != nil && (n > 0 || api.CodeOf(err) != api.CodeNotFound) {
 		a.fail("pool %s: %v", tag, err)
 	}
@@ -422,14 +501,16 @@ func (a *actor) pool() bool {
 func (a *actor) finish() {
 	a.audit()
 	for _, b := range slices.Clone(a.boxes) {
-		for b.state == api.StateSuspended {
+		a.settle(b, b.condition)
+		for b.state == api.StateSuspended || b.workspace && b.state == api.StateFailed {
 			a.resume(b)
 		}
-		for a.settle(b, b.condition); b.state != stateGone && a.kill(b); {
+		if b.workspace {
+			a.deleteWorkspace(b)
 		}
-	}
-	if a.saved != nil {
-		a.deleteWorkspace()
+		for b.state != stateGone {
+			a.kill(b)
+		}
 	}
 	for _, tag := range a.tagNames() {
 		var children []*client.Sandbox
@@ -437,7 +518,7 @@ func (a *actor) finish() {
 			children, err = c.Fork(ctx, tag, 1, a.options())
 			return err
 		})
-		b := a.adopt(children[0].ID, running(a.tags[tag].marks))
+		b := a.adopt(children[0].ID, running(a.tags[tag].contents))
 		for a.settle(b, b.condition); b.state != stateGone; {
 			a.kill(b)
 		}

@@ -1,5 +1,6 @@
 // Package soak has many clients make random calls, and checks each answer against
-// a model, while the daemon and single machines are killed. scripts/soak runs it.
+// a model, while the daemon and single machines are killed and the disk is filled.
+// scripts/soak runs it.
 package soak
 
 import (
@@ -8,6 +9,7 @@ import (
 	"math/rand/v2"
 	"os"
 	"path/filepath"
+	"strconv"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -23,7 +25,7 @@ import (
 var (
 	seed  = flag.Uint64("seed", 1, "of all random choices")
 	total = flag.Int64("ops", 0, "how many operations to make")
-	secs  = flag.Int("secs", 1200, "start no operation after this long")
+	secs  = flag.Int("secs", 1800, "fail if they haven't all started after this long")
 
 	check = testenv.Check
 )
@@ -43,22 +45,41 @@ const (
 type soak struct {
 	t      *testing.T
 	daemon *rig.Daemon
+	disk   *testenv.SmallDisk
 	chaos
+	fills   fills
 	cgroups []string // where sandboxes with limits get theirs; none if they can't
 	started atomic.Int64
 	// How many cleanups have begun, and ended. Each removes all that has failed.
 	cleanups, cleanupsEnded atomic.Int64
 
-	mu     sync.Mutex
-	counts map[string]int
-	void   map[string]bool // marks whose calls were cut short, which prove nothing
-	shared []marks         // all that sharedTag has ever had
+	mu      sync.Mutex
+	counts  map[string]int
+	void    map[string]bool // marks whose calls were cut short, which prove nothing
+	written checksums       // of the other marks
+	shared  []contents      // all that sharedTag has ever had
 }
 
-func (s *soak) count(what string) {
+func (s *soak) count(what string) { s.add(what, 1) }
+
+func (s *soak) add(what string, n int) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.counts[what]++
+	s.counts[what] += n
+}
+
+func newSoak(t *testing.T) *soak {
+	programs, err := testenv.Programs(t.TempDir())
+	check(t, err)
+	disk := testenv.NewSmallDisk(t, diskMiB)
+	home := filepath.Join(disk.Dir, "home")
+	check(t, os.Mkdir(home, 0o700))
+	daemon := rig.New(t, programs, home)
+	daemon.Flags = []string{"--min-free-disk-mib", strconv.Itoa(reserveMiB)}
+	return &soak{
+		t: t, daemon: daemon, disk: disk, fills: fills{held: map[string]bool{}},
+		counts: map[string]int{}, void: map[string]bool{}, written: checksums{}, shared: []contents{{}},
+	}
 }
 
 func TestSoak(t *testing.T) {
@@ -68,9 +89,7 @@ func TestSoak(t *testing.T) {
 	t.Logf("SEED=%d OPS=%d SECS=%d", *seed, *total, *secs)
 	// Machines stay among this process's descendants when their daemon dies.
 	check(t, unix.Prctl(unix.PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0))
-	programs, err := testenv.Programs(t.TempDir())
-	check(t, err)
-	s := &soak{t: t, daemon: rig.New(t, programs, t.TempDir()), counts: map[string]int{}, void: map[string]bool{}, shared: []marks{nil}}
+	s := newSoak(t)
 	check(t, s.daemon.Start())
 	s.build()
 	s.findCgroups()
@@ -84,6 +103,7 @@ func TestSoak(t *testing.T) {
 		actors = append(actors, newActor(s, i))
 	}
 	random, start := rand.New(rand.NewPCG(*seed, clients)), time.Now()
+	fillRandom := rand.New(rand.NewPCG(*seed, clients+1))
 	inTime := func() bool { return time.Since(start) < time.Duration(*secs)*time.Second && !t.Failed() }
 	for s.started.Load() < *total && inTime() {
 		_, err := s.daemon.TagSnapshot(testenv.Context(t), scratchTag, api.CopyRequest{To: sharedTag})
@@ -91,6 +111,7 @@ func TestSoak(t *testing.T) {
 		end := min(*total, s.started.Load()+roundOps)
 		var all sync.WaitGroup
 		all.Go(func() { s.wreak(random, end, inTime) })
+		all.Go(func() { s.keepFilling(fillRandom, end, inTime) })
 		for _, a := range actors {
 			all.Go(func() {
 				for inTime() && s.take(end) {
@@ -99,6 +120,9 @@ func TestSoak(t *testing.T) {
 			})
 		}
 		all.Wait()
+		available, err := s.disk.Available()
+		check(t, err)
+		t.Logf("the home takes %d of %d MiB", diskMiB-available>>20, diskMiB)
 		for _, a := range actors {
 			if !t.Failed() {
 				all.Go(a.finish)
@@ -110,6 +134,9 @@ func TestSoak(t *testing.T) {
 		t.Logf("%d operations after %v", s.started.Load(), time.Since(start).Round(time.Second))
 	}
 	t.Log(s.counts)
+	if made := s.started.Load(); made < *total && !t.Failed() {
+		t.Errorf("only %d of %d operations started in %d seconds: raise SECS, or lower OPS", made, *total, *secs)
+	}
 }
 
 // take claims an operation, unless end have been started.
