@@ -46,7 +46,7 @@ func (s *Sandbox) Info(ctx context.Context) (api.Sandbox, error) {
 	return call[api.Sandbox](ctx, s.client, http.MethodGet, s.path(""), nil)
 }
 
-// Kill ends the sandbox and frees all that it held.
+// Kill ends the sandbox and frees all that it held. A workspace's is suspended instead.
 func (s *Sandbox) Kill(ctx context.Context) error {
 	return s.client.act(ctx, http.MethodDelete, s.path(""), nil)
 }

@@ -27,7 +27,7 @@ func (c *Client) SuspendWorkspace(ctx context.Context, name string) (api.Workspa
 	return c.onWorkspace(ctx, http.MethodPost, name, "/suspend")
 }
 
-// ResumeWorkspace starts a workspace. One that is stale goes back to its last suspend.
+// ResumeWorkspace starts a workspace. One that is stale boots its disk, and its Warning says so.
 func (c *Client) ResumeWorkspace(ctx context.Context, name string) (api.Workspace, error) {
 	return c.onWorkspace(ctx, http.MethodPost, name, "/resume")
 }

@@ -135,6 +135,16 @@ test("a branch with no ancestors is under its sandbox", async (t) => {
   await eventually(() => outline(page), ["python", ` ${name(1)}`, "  is-writing", "  is-failed", "  is-ready", "undefined"]);
 });
 
+test("a held sandbox says so, with the cause", async (t) => {
+  const api = await fakeAPI(t, { sandboxes: new Map([[id(1), sandbox(1)]]) });
+  api.announce("held", sandbox(1, { hold: "its writes wait for space", hold_cause: "disk_full" }));
+  await sees(row(api.page, name(1)), "held");
+  await row(api.page, name(1)).click();
+  await sees(api.page.locator("#detail"), /its writes wait for space/i);
+  api.announce("released", sandbox(1));
+  await row(api.page, name(1)).getByRole("img", { name: "running" }).waitFor();
+});
+
 test("a refused event stream says why, and the tree is still listed", async (t) => {
   const api = await fakeAPI(t, { refusal: { error: "too many\u3164requests", code: "capacity" } });
   await sees(api.page, "Not live. Too many\\u{3164}requests");
