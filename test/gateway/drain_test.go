@@ -148,18 +148,29 @@ func (c *cluster) drain(t *testing.T) {
 	contains(t, c.cli(t, "drain", "--undo", "a")+c.cli(t, "drain", "--until-restart", "a"), "<nil> <nil>")
 	equal(t, "after a restart, with --until-restart", state(), api.NodeReady)
 
-	// A workspace that has lost its sandbox moves too, and a sandbox with a volume says why it can't.
+	// A workspace that has lost its machine moves too, with its files, and a sandbox with a volume says why it can't.
 	kill(t, moved, saved)
 	c.only(t, a, func() {
 		space, err = c.one.CreateWorkspace(ctx, api.WorkspaceRequest{Name: "w", SnapshotTag: base})
 		check(t, err)
 	})
-	kill(t, c.one.Sandbox(*space.LiveSandboxID))
+	work := c.one.Sandbox(*space.LiveSandboxID)
+	kill(t, work) // which only suspends it
+	lost, err := work.Resume(ctx)
+	check(t, err)
+	write(t, work, "synced")
+	check(t, errorOf(work.Exec(ctx, api.ExecRequest{Command: api.Command{Args: []string{"/probe", "sync"}}})))
+	check(t, syscall.Kill(lost.PID, syscall.SIGKILL))
+	eventually(t, "the workspace is stale", func() bool {
+		w, _ := c.one.Workspace(ctx, "w")
+		return w.Status == api.WorkspaceStale
+	})
 	tied, err := a.Fork(ctx, base, 1, api.CreateOptions{Volumes: []api.Volume{{HostPath: t.TempDir(), GuestPath: "/v"}}})
 	check(t, err)
 	contains(t, c.cli(t, "drain", "a"), "exit status 1", "Moved 1 sandboxes, and pushed 0 snapshots", tied[0].ID+" has volumes")
 	check(t, errorOf(c.two.Sandbox(tied[0].ID).Ping(ctx)))
 	refused(t, errorOf(a.Workspace(ctx, "w")), api.CodeNotFound)
+	reads(t, c.two.Sandbox(work.ID), "synced")
 	check(t, c.two.DeleteWorkspace(ctx, "w"))
 	contains(t, c.cli(t, "drain", "z"), "exit status 1", `no node "z"`)
 }
