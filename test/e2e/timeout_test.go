@@ -2,10 +2,12 @@ package e2e
 
 import (
 	"fmt"
+	"strings"
 	"testing"
 	"time"
 
 	"github.com/forkd-go/forkd/api"
+	"github.com/forkd-go/forkd/client"
 	"github.com/forkd-go/forkd/test/testenv"
 )
 
@@ -61,4 +63,63 @@ func TestDeadlineCutsACallShort(t *testing.T) {
 	check(t, err)
 	info := infoOf(t, s)
 	equal(t, "once it is woken", fmt.Sprint(info.State, info.DeadlineUnix), "running0")
+}
+
+func TestDefaultTimeoutKeepsASandboxThatHasAJob(t *testing.T) {
+	t.Parallel()
+	ctx, d := testenv.Context(t), withScratch(t, "--default-ttl", "3s", "--max-kept", "1")
+	isGone := func(s *client.Sandbox) func() bool {
+		return func() bool { return api.CodeOf(second(s.Info(ctx))) == api.CodeNotFound }
+	}
+	isSuspended := func(s *client.Sandbox) func() bool {
+		return func() bool { return infoOf(t, s).State == api.StateSuspended }
+	}
+	s := d.child(t, scratch.tag, api.CreateOptions{})
+	job, err := s.Start(ctx, api.ProcessRequest{Command: probe("cat"), OpenStdin: true})
+	check(t, err)
+	check(t, s.WriteStdin(ctx, job.PID, strings.NewReader("early "), false))
+	eventually(t, "it is suspended", isSuspended(s))
+	if days := time.Until(time.Unix(infoOf(t, s).ExpiresAtUnix, 0)).Round(time.Hour).Hours() / 24; days != 7 {
+		t.Errorf("it is kept for %v days", days)
+	}
+
+	// A call wakes it, with the job and its output. Its fork has the job too, and a timeout that was chosen.
+	check(t, s.WriteStdin(ctx, job.PID, strings.NewReader("late"), false))
+	readUntil(t, s, job.PID, 0, "early late")
+	chosen, err := s.Fork(ctx, 1, api.CreateOptions{TTLSecs: new(int64(1))})
+	check(t, err)
+	eventually(t, "the fork with its own time to live is killed", isGone(chosen[0]))
+
+	eventually(t, "it is suspended again", isSuspended(s))
+	newer, err := s.Fork(ctx, 1, api.CreateOptions{})
+	check(t, err)
+	eventually(t, "the older of two is removed", isGone(s))
+	equal(t, "the newer", infoOf(t, newer[0]).State, api.StateSuspended)
+}
+
+// The snapshot has a server and an interpreter, and neither is a job.
+func TestWhatCountsAsAJob(t *testing.T) {
+	t.Parallel()
+	ctx := testenv.Context(t)
+	for name, c := range map[string]struct {
+		leave func(*client.Sandbox)
+		kept  bool
+	}{
+		"work that has ended":   {func(s *client.Sandbox) { sh(t, s, "true"); eval(t, s, "1") }, false},
+		"a process left behind": {func(s *client.Sandbox) { sh(t, s, "setsid sleep 1000 >/dev/null 2>&1 &") }, true},
+		"a thread": {func(s *client.Sandbox) {
+			eval(t, s, "import _thread, time; _thread.start_new_thread(time.sleep, (1000,))")
+		}, true},
+	} {
+		s := python.child(t)
+		equal(t, "the default", fmt.Sprintln(*s.TTLSecs, s.OnTimeout), "3600 auto\n")
+		c.leave(s)
+		check(t, second(s.Update(ctx, api.UpdateRequest{TTLSecs: new(int64(1)), OnTimeout: api.OnTimeoutAuto})))
+		var info api.Sandbox
+		eventually(t, "it has timed out", func() bool {
+			info, _ = s.Info(ctx)
+			return info.State != api.StateRunning
+		})
+		equal(t, "is it kept with "+name, info.State == api.StateSuspended, c.kept)
+	}
 }

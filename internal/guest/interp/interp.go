@@ -169,6 +169,9 @@ func (in *Interpreter) sendRefresh(p *python) {
 	}
 }
 
+// Busy reports whether an eval is under way.
+func (in *Interpreter) Busy() bool { return len(in.turn) > 0 }
+
 // Interrupt raises KeyboardInterrupt in the code that is running, if any.
 func (in *Interpreter) Interrupt() {
 	select {

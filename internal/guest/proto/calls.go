@@ -39,6 +39,7 @@ const (
 	OpSignal    Op = "signal"    // Signal; nothing
 	OpResize    Op = "resize"    // Resize; nothing
 	OpProcesses Op = "processes" // nothing; []Process
+	OpJobs      Op = "jobs"      // nothing; Jobs
 
 	OpEval      Op = "eval"      // Eval; output, displays; EvalResult
 	OpInterrupt Op = "interrupt" // nothing; nothing
@@ -150,6 +151,11 @@ type Process struct {
 	Exit      *Exit    `json:"exit,omitempty"`
 	// Offset, in the head of a call, counts the output before its first byte.
 	Offset int64 `json:"offset,omitempty"`
+}
+
+// Jobs says whether the guest is running anything that it wasn't at the last OpSettle.
+type Jobs struct {
+	Running bool `json:"running,omitempty"`
 }
 
 // Exit is how a process ended.
