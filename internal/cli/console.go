@@ -5,8 +5,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"html"
+	"net/url"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"slices"
 	"strings"
 	"syscall"
@@ -15,6 +18,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/forkd-go/forkd/client"
+	"github.com/forkd-go/forkd/internal/durable"
+	"github.com/forkd-go/forkd/internal/home"
 )
 
 func (a *app) consoleCommand() *cobra.Command {
@@ -43,7 +48,7 @@ func (a *app) consoleCommand() *cobra.Command {
 }
 
 // browse starts a browser, if there is one, which outlives forkd and its terminal.
-func browse(url string) error {
+func browse(link string) error {
 	program, _, _ := strings.Cut(os.Getenv("BROWSER"), ":")
 	if os.Getenv("DISPLAY")+os.Getenv("WAYLAND_DISPLAY") != "" {
 		program = cmp.Or(program, "xdg-open")
@@ -53,15 +58,34 @@ func browse(url string) error {
 		return nil
 	}
 	// sudo -E leaves us root if forkd's home is root's.
-	var home syscall.Stat_t
-	if os.Geteuid() == 0 && syscall.Stat(os.Getenv("HOME"), &home) == nil && home.Uid != 0 {
+	var owner syscall.Stat_t
+	if os.Geteuid() == 0 && syscall.Stat(os.Getenv("HOME"), &owner) == nil && owner.Uid != 0 {
 		return errors.New("it would run as root in another user's HOME")
 	}
-	browser := exec.Command(args[0], append(args[1:], url)...)
+	page, err := writeRedirect(link)
+	if err != nil {
+		return err
+	}
+	browser := exec.Command(args[0], append(args[1:], page)...)
 	browser.Env = slices.DeleteFunc(os.Environ(), func(pair string) bool { return strings.HasPrefix(pair, "FORKD_TOKEN=") })
 	browser.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
 	if err := browser.Start(); err != nil {
 		return err
 	}
 	return browser.Process.Release()
+}
+
+// writeRedirect returns the URL of a private file that leads to the link. On the
+// browser's command line, any user of the machine could read the link itself.
+func writeRedirect(link string) (string, error) {
+	dir, err := home.CacheDir()
+	if err != nil {
+		return "", err
+	}
+	if err := durable.MkdirAll(dir); err != nil {
+		return "", err
+	}
+	page := url.URL{Scheme: "file", Path: filepath.Join(dir, "console.html")}
+	content := `<!doctype html><meta http-equiv="refresh" content="0; url=` + html.EscapeString(link) + `">`
+	return page.String(), durable.WriteFile(page.Path, []byte(content))
 }

@@ -1,5 +1,5 @@
 import assert from "node:assert/strict";
-import { chown, mkdir, readFile, rm, writeFile } from "node:fs/promises";
+import { chown, mkdir, readFile, rm, stat, writeFile } from "node:fs/promises";
 import { test } from "node:test";
 import { eventually, forkd, json, newLink, newPage, row, run, sees, shoot } from "./browser.mjs";
 
@@ -8,10 +8,12 @@ const home = process.env.FORKD_HOME;
 test("forkd console opens a link, which works once", async (t) => {
   await writeFile(`${home}/browser`, `#!/bin/sh\necho "$1" >'${home}/opened'\n`, { mode: 0o755 });
   const { stdout } = await run("forkd", ["console"], { env: { ...process.env, BROWSER: `${home}/browser` } });
-  await eventually(() => readFile(`${home}/opened`, "utf8"), stdout);
+  await eventually(async () => (await readFile(`${home}/opened`, "utf8")).endsWith(".html\n"), true);
+  const opened = new URL(await readFile(`${home}/opened`, "utf8"));
+  assert.equal((await stat(opened)).mode & 0o777, 0o600);
 
   const [first, second] = [await newPage(t), await newPage(t)];
-  await first.goto(stdout);
+  await first.goto(opened.href, { waitUntil: "commit" });
   await row(first, "python").waitFor();
   await second.goto(stdout);
   await sees(second, "This link is used");
