@@ -21,7 +21,7 @@ type BranchRequest struct {
 	Replace   bool   `json:"replace,omitempty" doc:"Move the tag if it exists; needs wait"`
 	Mode      string `json:"mode,omitempty" doc:"live (the default), diff or full"`
 	Wait      *bool  `json:"wait,omitempty" doc:"With false, return once the source has resumed, with the status writing"`
-	Sync      bool   `json:"sync,omitempty" doc:"Write the guest's dirty files to its disk first, so that a cold boot has them"`
+	Sync      bool   `json:"sync,omitempty" doc:"Accepted and ignored: every branch syncs the guest's files"`
 	ParentTag string `json:"parent_tag,omitempty" doc:"The parent to record; the sandbox's snapshot by default"`
 
 	Diff        bool `json:"diff,omitempty" doc:"The same as the mode diff"`

@@ -24,9 +24,10 @@ func (b *branching) addFlags(cmd *cobra.Command) *pflag.FlagSet {
 	flags.BoolVar(&b.Diff, "diff", false, "pause it until its changes are written, which needs no spare memory")
 	flags.BoolVar(&b.full, "full", false, "as --diff, and store all memory as one layer, with no parent")
 	flags.BoolVar(&b.noWait, "no-wait", false, "return once the sandbox has resumed; a fork of the branch waits for it")
-	flags.BoolVar(&b.Sync, "sync", false, "write the guest's dirty files to its disk first, so that a cold boot has them")
+	flags.Bool("sync", true, "") // every branch syncs
 	flags.BoolVar(&b.Replace, "replace", false, "move the tag if it exists")
 	cmd.Flags().AddFlagSet(flags)
+	hide(cmd, "sync")
 	cmd.MarkFlagsMutuallyExclusive("live", "diff", "full")
 	return flags
 }

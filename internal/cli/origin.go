@@ -48,7 +48,7 @@ func (f *fanOut) prepare(ctx context.Context, c *client.Client, jobs []*job) (re
 	if err != nil {
 		return nil, err
 	}
-	branch, err := f.source.Branch(ctx, api.BranchRequest{Sync: f.options.Cold})
+	branch, err := f.source.Branch(ctx, api.BranchRequest{})
 	source.Cold = false // its children restore its memory
 	f.origin, f.options = origin{tag: branch.Tag}, f.options.Inherit(source)
 	return func() { discardSnapshot(ctx, c, branch.Tag) }, err

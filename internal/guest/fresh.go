@@ -30,6 +30,9 @@ func (a *agent) freeze(st *proto.Stream, f proto.Freeze) (any, error) {
 		return nil, nil
 	default:
 	}
+	if f.Sync {
+		unix.Sync() // while the workload still runs, so that little is left for when it is frozen
+	}
 	timeout := time.Duration(f.TimeoutMS) * time.Millisecond
 	stopped, err := a.procs.Freeze(timeout)
 	if err != nil {

@@ -63,7 +63,8 @@ func (s *Sandbox) Branch(ctx context.Context, r api.BranchRequest) (api.Snapshot
 		return api.Snapshot{}, err
 	}
 	m.announceSnapshot(api.ChangeSnapshotWriting, key, 0)
-	h, work := how{live: mode == api.ModeLive, sync: r.Sync}, ctx
+	// On another host or engine a branch can only boot cold, which loses what wasn't synced.
+	h, work := how{live: mode == api.ModeLive, sync: true}, ctx
 	if r.Wait != nil && !*r.Wait {
 		h.resumed, work = func(pause time.Duration) { m.writing.acknowledge(w, milliseconds(pause)) }, context.WithoutCancel(ctx)
 	}

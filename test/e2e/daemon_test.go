@@ -284,6 +284,7 @@ func TestSnapshotOfAnotherEngineBootsCold(t *testing.T) {
 	check(t, err)
 	put(t, children[0], "/cold", "booted")
 	d.cli(t, "branch", children[0].ID, "--tag", "native")
+	equal(t, "a cold child of its branch", get(t, d.child(t, "native", api.CreateOptions{Cold: true}), "/cold"), "booted")
 	equal(t, "a warm child of its branch", get(t, d.child(t, "native", api.CreateOptions{}), "/cold"), "booted")
 	d.cli(t, "rollback", children[0].ID, "--tag", "native")
 	equal(t, "the unsynced file, after a rollback", get(t, children[0], "/cold"), "booted")

@@ -61,11 +61,9 @@ func (m *fileModel) sync() {
 
 func (m *fileModel) branch() {
 	modes := []string{api.ModeLive, api.ModeLive, api.ModeDiff}
-	request := api.BranchRequest{Tag: fmt.Sprint("b", len(m.branches)), Mode: modes[m.random.IntN(len(modes))], Sync: m.random.IntN(2) == 0}
+	request := api.BranchRequest{Tag: fmt.Sprint("b", len(m.branches)), Mode: modes[m.random.IntN(len(modes))]}
 	check(m.t, second(m.s.Branch(testenv.Context(m.t), request)))
-	if request.Sync {
-		clear(m.unsynced)
-	}
+	clear(m.unsynced)
 	m.branches = append(m.branches, m.clone())
 }
 
