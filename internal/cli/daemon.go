@@ -7,6 +7,7 @@ import (
 	"os"
 	"slices"
 	"strings"
+	"syscall"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -86,7 +87,10 @@ func sandboxesLeft(ctx context.Context, end bool) (left []api.Sandbox, failures 
 
 func noteRunning(sandboxes []api.Sandbox) {
 	const most = 10
-	running := slices.DeleteFunc(sandboxes, func(s api.Sandbox) bool { return s.State != api.StateRunning })
+	running := slices.DeleteFunc(sandboxes, func(s api.Sandbox) bool {
+		suspendedByTheStop := errors.Is(syscall.Kill(s.PID, 0), syscall.ESRCH)
+		return s.State != api.StateRunning || suspendedByTheStop
+	})
 	for _, s := range running[:min(len(running), most)] {
 		note("  %s, of %s, runs on as process %d.", s.ID, s.SnapshotTag, s.PID)
 	}
