@@ -97,7 +97,7 @@ func TestFiftyPatches(t *testing.T) {
 	equal(t, "what is left", shared.cli(t, "ls", "-q"), "")
 
 	shared.try(t, nil, "fork", "--tag", "python", "--each", dir+"/patches/01.patch", "--collect", "/repo/test.log", "--out", dir+"/out", "--", "true")
-	equal(t, "the results of a second run that left none", listing(t, dir+"/out/01.patch"), "")
+	equal(t, "the earlier result, after a run that left none", readFile(t, dir+"/out/01.patch/test.log"), "tried 1\n")
 	contains(t, shared.cli(t, "fork", "--tag", "python", "-n", "2", "--keep", "--", "sh", "-c", "echo child $FORKD_INDEX"), "exit 0", "child 0", "child 1")
 	equal(t, "kept children", len(strings.Fields(shared.cli(t, "kill", "--all"))), 2)
 	contains(t, shared.try(t, nil, "fork", "--tag", "python", "--each", dir+"/*.none", "--", "true").stderr, "matches no file")
