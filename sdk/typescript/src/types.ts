@@ -1,6 +1,6 @@
 // The daemon's JSON, which /openapi.json describes, with its field names in camelCase.
 
-export type OnTimeout = "kill" | "suspend";
+export type OnTimeout = "kill" | "suspend" | "auto";
 export type BranchMode = "live" | "diff" | "full";
 
 export interface Network {
@@ -40,7 +40,10 @@ export interface SandboxInfo extends CreateOptions {
   snapshotTag: string;
   state: "running" | "suspended" | "failed";
   failure?: string;
-  failureCause?: "lost" | "memory_limit" | "guest_panic" | "stopped";
+  failureCause?: "lost" | "memory_limit" | "out_of_memory" | "guest_panic" | "stopped";
+  /** Why it is held, if it is. It is still running, and goes on once the cause has gone. */
+  hold?: string;
+  holdCause?: "disk_full";
   warning?: string;
   forkedFrom?: string;
   workspace?: string;
@@ -62,7 +65,7 @@ export interface BranchOptions {
   wait?: boolean;
   /** Move the tag if it exists. */
   replace?: boolean;
-  /** Write the guest's dirty files to its disk first, so that a cold boot has them. */
+  /** Accepted and ignored: every branch syncs the guest's files. */
   sync?: boolean;
 }
 
@@ -135,6 +138,8 @@ export interface Workspace {
   id: string;
   name: string;
   status: "running" | "suspended" | "stale";
+  /** That it is held, or that a resume had to start it afresh. */
+  warning?: string;
   sourceSnapshotTag: string;
   currentStateTag: string | null;
   liveSandboxId: string | null;

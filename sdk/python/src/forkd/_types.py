@@ -3,7 +3,7 @@
 from typing import Any, Literal, TypedDict
 
 BranchMode = Literal["full", "diff", "live"]
-OnTimeout = Literal["kill", "suspend"]
+OnTimeout = Literal["kill", "suspend", "auto"]
 
 
 class ExtraOptions(TypedDict, total=False):
@@ -64,6 +64,8 @@ class _SandboxNotes(CreateOptions, total=False):
     forked_from: str
     workspace: str
     failure: str
+    hold: str
+    hold_cause: str
     warning: str
     jail: list[str]
 
@@ -110,7 +112,11 @@ class Snapshot(_SnapshotNotes):
     vmstate_bytes: int
 
 
-class Workspace(TypedDict):
+class _WorkspaceNotes(TypedDict, total=False):
+    warning: str
+
+
+class Workspace(_WorkspaceNotes):
     id: str
     name: str
     source_snapshot_tag: str
