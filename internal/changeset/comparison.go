@@ -111,7 +111,8 @@ func (c *Comparison) Observe(file string, start, guest Listed, touched bool) err
 }
 
 // Finish ends the listings. It drops the paths that they lack for another
-// reason than a deletion, so that no local file is deleted for them.
+// reason than a deletion, so that no local file is deleted for them. It drops
+// git's own files too: with those, a guest could have the user's git run a hook.
 func (c *Comparison) Finish() error {
 	// With the separator as the lowest byte, a directory's content follows it.
 	c.sorted = slices.SortedFunc(maps.Values(c.candidates), func(a, b *Candidate) int {
@@ -125,7 +126,8 @@ func (c *Comparison) Finish() error {
 		// An upload follows a link that is in the place of one of its directories.
 		followed := found.newUpload && c.uploaded[c.absolute(found)].Kind == Dir &&
 			found.Start.Type == api.TypeSymlink && found.Guest.Type == api.TypeSymlink
-		if followed || hidden[path.Dir(found.Name)] {
+		isGits := slices.Contains(strings.Split(strings.ToLower(found.Name), "/"), ".git")
+		if followed || isGits || hidden[path.Dir(found.Name)] {
 			hidden[found.Name] = true
 		}
 		return hidden[found.Name]

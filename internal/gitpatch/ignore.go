@@ -23,12 +23,8 @@ const (
 // maxDirBytes bounds the names of the directories that may hold a .gitignore.
 const maxDirBytes = 16 << 20
 
-// withoutIgnored drops what the guest's .gitignore files name, and git's own
-// directories, which git apply refuses.
+// withoutIgnored drops what the guest's .gitignore files name.
 func withoutIgnored(ctx context.Context, c *changeset.Comparison) (*changeset.Comparison, error) {
-	c = c.Select(func(found changeset.Candidate) bool {
-		return !slices.Contains(strings.Split(strings.ToLower(found.Name), "/"), ".git")
-	})
 	top, err := repositoryRoot(c)
 	if err != nil {
 		return nil, err
