@@ -5,8 +5,9 @@ a thread or an eval that was running at the snapshot. So this module also lists
 the key of each Mersenne Twister in a table, and the agent replaces those keys
 while the process is frozen. The agent's half is reseed/python.go.
 
-The process can be frozen at any instruction. So a slot is always set by one
-store, and is cleared before the memory that it points to is freed.
+The process can be frozen at any instruction, so a slot is always set by one
+store. A generator that can be freed is listed by a weak reference, which CPython
+itself clears in time. A callback wouldn't do: an exception can cut that short.
 """
 
 from __future__ import annotations
@@ -26,7 +27,9 @@ KEY_WORDS = 624
 KEY_BYTES = 4 * KEY_WORDS
 TABLE_SLOTS = 4096
 TOKEN_SLOTS = 2
-RANDOM_SLOT, NUMPY_SLOT, FIRST_FREE_SLOT = range(TOKEN_SLOTS, TOKEN_SLOTS + 3)
+RANDOM_SLOT, NUMPY_SLOT, NONE_SLOT, KEY_OFFSET_SLOT, FIRST_FREE_SLOT = range(TOKEN_SLOTS, TOKEN_SLOTS + 5)
+# A weak reference's pointer to its object follows the header that all objects have.
+REFERENT_OFFSET = object.__basicsize__
 
 # The generator behind random's functions, and the C class's own methods.
 GLOBAL: Any = getattr(random.seed, "__self__", None)
@@ -53,6 +56,9 @@ def read_memory(address: int, size: int) -> bytes:
 
 def find_key_offset() -> int | None:
     """Returns where a Random has its key, or None on a Python that keeps it elsewhere."""
+    reference = weakref.ref(GLOBAL)
+    if read_memory(id(reference) + REFERENT_OFFSET, 8) != id(GLOBAL).to_bytes(8, sys.byteorder):
+        return None
     key = array.array("I", TWISTER.getstate(GLOBAL)[:KEY_WORDS]).tobytes()
     offset = read_memory(id(GLOBAL), getattr(TWISTER, "__basicsize__", 0)).find(key)
     return offset if offset >= 0 else None
@@ -68,8 +74,9 @@ def table_location() -> bytes:
 
 def track(generator: random.Random) -> None:
     identity = id(generator)
-    if identity in unseeded:
+    if identity in unseeded and unseeded[identity][0]() is generator:
         return
+    untrack(identity)  # an earlier generator at this address may have left its entry
     reference = weakref.ref(generator, lambda _: untrack(identity))
     slot = None
     if KEY_OFFSET is not None:
@@ -78,8 +85,8 @@ def track(generator: random.Random) -> None:
         except IndexError:
             pass
     unseeded[identity] = (reference, slot)
-    if slot is not None and KEY_OFFSET is not None:
-        table[slot] = identity + KEY_OFFSET
+    if slot is not None:
+        table[slot] = id(reference) + REFERENT_OFFSET
 
 
 def untrack(identity: int) -> None:
@@ -179,6 +186,7 @@ def install() -> None:
     """Starts keeping the table."""
     if KEY_OFFSET is not None:
         table[RANDOM_SLOT] = id(GLOBAL) + KEY_OFFSET
+        table[NONE_SLOT], table[KEY_OFFSET_SLOT] = id(None), KEY_OFFSET
     watch_seeding()
     track(GLOBAL)
     actions: dict[str, Callable[[Any], object]] = {"numpy.random": list_numpy_key, "uuid": vary_clock_sequence}

@@ -13,13 +13,16 @@ import (
 // at any instruction of the code that uses it.
 const twisterKeySize = 624 * 4
 
-// The layout of the table in forkd_generators.py, in 64-bit words: a token, the
-// keys of the two global generators, and then the keys of generators that were
-// given no seed. A key is an address, and zero is an empty slot.
+// The layout of the table in forkd_generators.py, in 64-bit words. Zero is an empty slot.
 const (
-	tableWords  = 4096
-	tokenWords  = 2
-	globalWords = 2
+	tableWords = 4096
+	tokenWords = 2
+	// The token is followed by the addresses of the two global generators' keys.
+	noneSlot      = tokenWords + 2 // the address of None
+	keyOffsetSlot = noneSlot + 1   // where a generator has its key
+	// Each later slot has the address of a pointer: to a generator that was given
+	// no seed, or to None once that has been freed.
+	firstUnseededSlot = keyOffsetSlot + 1
 )
 
 // Python describes the warm interpreter. The zero value says that there is none.
@@ -65,13 +68,19 @@ func (python Python) keysIn(p *process) twisterKeys {
 	if p.read(python.Table, table) != nil {
 		return keys
 	}
-	for slot := tokenWords; slot < tableWords; slot++ {
-		switch address := binary.LittleEndian.Uint64(table[8*slot:]); {
-		case address == 0:
-		case slot < tokenWords+globalWords:
-			keys.global = append(keys.global, address)
-		default:
-			keys.unseeded = append(keys.unseeded, address)
+	word := func(slot int) uint64 { return binary.LittleEndian.Uint64(table[8*slot:]) }
+	for slot := tokenWords; slot < noneSlot; slot++ {
+		if word(slot) != 0 {
+			keys.global = append(keys.global, word(slot))
+		}
+	}
+	for slot := firstUnseededSlot; slot < tableWords; slot++ {
+		var pointer [8]byte
+		if word(slot) == 0 || p.read(word(slot), pointer[:]) != nil {
+			continue
+		}
+		if generator := binary.LittleEndian.Uint64(pointer[:]); generator != word(noneSlot) {
+			keys.unseeded = append(keys.unseeded, generator+word(keyOffsetSlot))
 		}
 	}
 	keys.quiet = p.pid == python.PID && p.isQuiet()

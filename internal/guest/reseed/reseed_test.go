@@ -155,6 +155,12 @@ unseeded, seeded, restored = random.Random(), random.Random(1), random.Random()
 restored.setstate(seeded.getstate())
 for _ in range(10_000): random.Random()  # each frees its slot
 late = random.Random()
+# This one's callback is cut short, as by a KeyboardInterrupt, and a seeded one may get its memory.
+untrack, doomed = forkd_generators.untrack, random.Random()
+forkd_generators.untrack = lambda _: None
+del doomed
+seeded = random.Random(1)
+forkd_generators.untrack = untrack
 def keys():
     return [g.getstate() for g in (random, unseeded, late, seeded, restored)] + [np.random.get_state()[1].tobytes()]
 last = keys()
