@@ -31,6 +31,9 @@ type Disk struct {
 	base    pages.Image
 	private *os.File
 	options Options
+	// inherited is the space that private took at the start. It doesn't count
+	// towards the margin, or a workspace that was held could never boot again.
+	inherited int64
 
 	mu       sync.Mutex // never held while a write waits for space
 	owned    bitmap     // the pages that private holds
@@ -59,7 +62,7 @@ func New(base pages.Image, private *os.File, options Options) (*Disk, error) {
 	if !options.Durable {
 		return d, nil
 	}
-	d.unsavedGroups = map[int64]bool{}
+	d.unsavedGroups, d.inherited = map[int64]bool{}, diskspace.Used(private)
 	return d, d.loadPageMap()
 }
 

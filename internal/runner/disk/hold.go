@@ -30,7 +30,8 @@ func (d *Disk) checkRoom(n int64) error {
 	if checkSpace(d.private, need+maxMargin) == nil {
 		return nil
 	}
-	return checkSpace(d.private, need+min(diskspace.Used(d.private)/marginDivisor, maxMargin))
+	stored := max(0, diskspace.Used(d.private)-d.inherited)
+	return checkSpace(d.private, need+min(stored/marginDivisor, maxMargin))
 }
 
 // store calls write, with the lock, until it ends with anything but a full

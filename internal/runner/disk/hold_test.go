@@ -98,6 +98,26 @@ func TestHeaviestWriterIsHeldFirstAndGoesOn(t *testing.T) {
 	})
 }
 
+func TestRecoveredDiskMayUseItsMargin(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		h, w := newHost(t, 1<<40), newWriter(t)
+		if err := <-w.write(randomBytes(16*mib), 0); err != nil {
+			t.Fatal(err)
+		}
+		h.available.Store(10 * mib)
+		options := w.options
+		options.Durable = true
+		var err error
+		if w.Disk, err = New(w.base, w.private, options); err != nil {
+			t.Fatal(err)
+		}
+		defer w.Close()
+		if done := w.write(randomBytes(mib), 32*mib); w.held.Load() || <-done != nil {
+			t.Error("it can't write")
+		}
+	})
+}
+
 func TestNoWriterTakesTheReserve(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		newHost(t, 8*mib)
