@@ -45,7 +45,7 @@ func (o CreateOptions) Inherit(source Sandbox) CreateOptions {
 		return merged
 	}
 	switch {
-	case source.OnTimeout == OnTimeoutAuto && (o.TTLSecs != nil || o.DeadlineUnix != 0):
+	case source.OnTimeout == OnTimeoutAuto && o.TTLSecs != nil:
 		o.OnTimeout = cmp.Or(o.OnTimeout, OnTimeoutKill)
 	case source.Workspace == "" || source.OnTimeout == OnTimeoutSuspend: // nobody chose a workspace's kill
 		o.OnTimeout = cmp.Or(o.OnTimeout, source.OnTimeout)

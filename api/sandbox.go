@@ -18,7 +18,7 @@ const (
 	OnTimeoutKill    = "kill"
 	OnTimeoutSuspend = "suspend"
 	// OnTimeoutAuto kills an idle sandbox, and suspends one that has a background
-	// job. It is the default unless a time to live or a deadline is given.
+	// job. It is the default unless a time to live is given. A deadline still kills.
 	OnTimeoutAuto = "auto"
 )
 
@@ -26,7 +26,7 @@ const (
 type CreateOptions struct {
 	TTLSecs        *int64            `json:"ttl_secs,omitempty" doc:"The sandbox times out when it has had no call for this long; 3600 by default, and 0 for never"`
 	DeadlineUnix   int64             `json:"deadline_unix,omitempty" doc:"It also times out at this time, even during a call. Forks don't inherit it, and a resume drops one that has passed"`
-	OnTimeout      string            `json:"on_timeout,omitempty" doc:"kill; suspend until its next call; or auto, which suspends only a sandbox that has a background job. The default is auto, or kill if ttl_secs or deadline_unix is given"`
+	OnTimeout      string            `json:"on_timeout,omitempty" doc:"kill; suspend until its next call; or auto, which suspends only a sandbox that has a background job at the end of its time to live. The default is auto, or kill if ttl_secs is given"`
 	Env            map[string]string `json:"env,omitempty" doc:"For every command and the interpreter"`
 	Labels         map[string]string `json:"labels,omitempty"`
 	Volumes        []Volume          `json:"volumes,omitempty" doc:"Host folders to share; a remote caller's must be under an --allow-path"`

@@ -5,5 +5,5 @@ package api
 type UpdateRequest struct {
 	TTLSecs      *int64 `json:"ttl_secs,omitempty" doc:"0 for never"`
 	DeadlineUnix *int64 `json:"deadline_unix,omitempty" doc:"0 for none"`
-	OnTimeout    string `json:"on_timeout,omitempty" doc:"kill, suspend or auto. If it is left out, a new ttl_secs or deadline_unix turns auto into kill"`
+	OnTimeout    string `json:"on_timeout,omitempty" doc:"kill, suspend or auto. If it is left out, a new ttl_secs turns auto into kill"`
 }

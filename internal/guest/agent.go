@@ -107,7 +107,7 @@ func (a *agent) handlers() map[proto.Op]proto.Handler {
 		proto.OpStdin:     proto.Handle(a.stdin),
 		proto.OpSignal:    proto.Handle(a.signal),
 		proto.OpResize:    proto.Handle(a.resize),
-		proto.OpJobs:      a.findJobs,
+		proto.OpJobs:      proto.Handle(a.findJobs),
 		proto.OpProcesses: func(*proto.Stream, []byte) (any, error) { return a.procs.List(), nil },
 
 		proto.OpEval:      proto.Handle(func(st *proto.Stream, e proto.Eval) (any, error) { return a.python.Eval(st, e) }),
@@ -166,7 +166,7 @@ func (a *agent) launchPython(files []*os.File) (interp.Process, error) {
 	for _, name := range []string{"python3", "python"} {
 		child, err := a.procs.Spawn(proto.Command{Args: []string{name, "-u", scriptPath}}, files)
 		if err == nil {
-			a.jobs.notePython(child)
+			a.jobs.notePython(child.PID)
 			return child, nil
 		}
 		if e, ok := errors.AsType[*proto.Error](err); !ok || e.Code != proto.CodeNoCommand {

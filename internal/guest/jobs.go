@@ -1,52 +1,48 @@
 package guest
 
 import (
+	"fmt"
+	"os"
 	"slices"
+	"strconv"
 	"sync"
 
-	"github.com/forkd-go/forkd/internal/guest/proc"
 	"github.com/forkd-go/forkd/internal/guest/proto"
 )
 
-// jobs tells the user's background work apart from what a snapshot's build left running.
+// jobs tells the user's background work apart from what the warming of the guest left running.
 type jobs struct {
-	mu      sync.Mutex
-	settled map[string][]int // the threads in each command's cgroup as the build ended
-	python  *proc.Child      // the latest interpreter; may be nil
+	mu        sync.Mutex
+	baseline  []int // the tasks that were running once the guest was warm
+	pythonPID int   // of the latest interpreter, or zero
 }
 
-func (j *jobs) noteSettled(threads map[string][]int) {
+func (j *jobs) notePython(pid int) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	j.settled = threads
+	j.pythonPID = pid
 }
 
-func (j *jobs) notePython(python *proc.Child) {
-	j.mu.Lock()
-	defer j.mu.Unlock()
-	j.python = python
-}
-
-// among reports whether any of the threads is a job's. A server of the build's may
-// start what it likes. What the interpreter has started since is the user's.
-func (j *jobs) among(threads map[string][]int) bool {
-	j.mu.Lock()
-	defer j.mu.Unlock()
-	for cgroup, ids := range threads {
-		settled, isBuilds := j.settled[cgroup]
-		if j.python != nil && cgroup == j.python.Cgroup() {
-			isNew := func(id int) bool { return id != j.python.PID && !slices.Contains(settled, id) }
-			if slices.ContainsFunc(ids, isNew) {
-				return true
-			}
-		} else if !isBuilds {
-			return true
+// tasksLocked returns the ids of the user's processes. The interpreter is always
+// there, so its other threads stand in its place.
+func (j *jobs) tasksLocked(processes []int) []int {
+	threads, _ := os.ReadDir(fmt.Sprintf("/proc/%d/task", j.pythonPID)) // it may have ended
+	for _, thread := range threads {
+		if id, err := strconv.Atoi(thread.Name()); err == nil {
+			processes = append(processes, id)
 		}
 	}
-	return false
+	return slices.DeleteFunc(processes, func(id int) bool { return id == j.pythonPID })
 }
 
-func (a *agent) findJobs(*proto.Stream, []byte) (any, error) {
-	threads, err := a.procs.Threads()
-	return proto.Jobs{Running: a.python.Busy() || a.jobs.among(threads)}, err
+func (a *agent) findJobs(_ *proto.Stream, query proto.JobQuery) (any, error) {
+	j := &a.jobs
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	tasks := j.tasksLocked(a.procs.UserPIDs())
+	if query.SetBaseline {
+		j.baseline = tasks
+	}
+	isNew := func(id int) bool { return !slices.Contains(j.baseline, id) }
+	return proto.Jobs{Running: a.python.Busy() || slices.ContainsFunc(tasks, isNew)}, nil
 }

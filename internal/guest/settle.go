@@ -44,11 +44,6 @@ func (a *agent) settle(*proto.Stream, []byte) (any, error) {
 	if err := unix.Sysinfo(&system); err != nil {
 		return nil, err
 	}
-	threads, err := a.procs.Threads()
-	if err != nil {
-		return nil, err
-	}
-	a.jobs.noteSettled(threads)
 	unix.Sync()
 	// Moving the code again would add all of it to each link of a chain. And it
 	// costs about 6 MiB for good, which a small guest would miss.

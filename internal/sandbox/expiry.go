@@ -29,17 +29,15 @@ func (s *Sandbox) renew(calls int) {
 
 // dueLocked returns when the sandbox times out as things stand, or zero for never.
 func (s *Sandbox) dueLocked() (due time.Time) {
-	if s.gone {
+	keptAt, keepFor := s.record.keptAt(), s.manager.config.KeepFor
+	switch {
+	case s.gone, s.record.Suspended != "" && keptAt.IsZero():
 		return due
-	}
-	if s.record.Suspended != "" {
-		if keptAt, keepFor := s.record.keptAt(), s.manager.config.KeepFor; !keptAt.IsZero() && keepFor > 0 && s.calls == 0 {
-			due = keptAt.Add(keepFor)
-		}
-		return due
-	}
-	if s.calls == 0 && s.record.ttl() > 0 {
+	case s.calls > 0:
+	case s.record.Suspended == "" && s.record.ttl() > 0:
 		due = s.active.Add(s.record.ttl())
+	case s.record.Suspended != "" && keepFor > 0:
+		due = keptAt.Add(keepFor)
 	}
 	if deadline := time.Unix(s.record.Options.DeadlineUnix, 0); deadline.Unix() != 0 && (due.IsZero() || deadline.Before(due)) {
 		due = deadline
@@ -70,7 +68,7 @@ func (s *Sandbox) expiredLocked() bool {
 
 func (s *Sandbox) expire() {
 	s.mu.Lock()
-	expired, onTimeout, l, overdue := s.expiredLocked(), s.record.Options.OnTimeout, s.life, s.overdue
+	expired, r, l, overdue := s.expiredLocked(), s.record, s.life, s.overdue
 	if !expired {
 		s.armLocked() // the wall clock may have been set back
 	}
@@ -78,12 +76,12 @@ func (s *Sandbox) expire() {
 	if !expired {
 		return
 	}
-	keep := l.running() && onTimeout != api.OnTimeoutKill
-	if keep && onTimeout == api.OnTimeoutAuto {
+	keep := l.running() && r.Options.OnTimeout != api.OnTimeoutKill
+	if keep && r.Options.OnTimeout == api.OnTimeoutAuto {
 		// One that can't be suspended is kept running, within the same bound.
 		keepFor := s.manager.config.KeepFor
 		tooLong := keepFor > 0 && !overdue.IsZero() && time.Since(overdue) > keepFor
-		keep = !tooLong && l.hasJob()
+		keep = !r.pastDeadline() && !tooLong && l.hasJob()
 	}
 	if keep {
 		s.suspendIdle()

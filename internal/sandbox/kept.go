@@ -9,6 +9,7 @@ import (
 
 	"github.com/forkd-go/forkd/api"
 	"github.com/forkd-go/forkd/internal/guest/proto"
+	"github.com/forkd-go/forkd/internal/sandbox/machine"
 )
 
 // Timeouts say what becomes of sandboxes whose callers chose no timeout. Zero means no bound.
@@ -26,15 +27,22 @@ func (l *life) hasJob() bool {
 	ctx, cancel := within(context.Background(), answerTimeout, "the guest didn't answer")
 	defer cancel()
 	var reply proto.Jobs
-	if l.held() || await(ctx, l.greeted) != nil || l.Agent.Call(ctx, proto.OpJobs, nil, &reply) != nil {
+	if l.held() || await(ctx, l.greeted) != nil || l.Agent.Call(ctx, proto.OpJobs, proto.JobQuery{}, &reply) != nil {
 		return true
 	}
 	return reply.Running
 }
 
-// keptAt returns when a sandbox was suspended by the timeout auto, or zero if it wasn't.
+// setJobBaseline tells a guest that has just been warmed that none of its processes
+// is a job. If that fails, as with an older agent, the sandbox is only kept needlessly.
+func setJobBaseline(ctx context.Context, m *machine.Machine) {
+	_ = m.Agent.Call(ctx, proto.OpJobs, proto.JobQuery{SetBaseline: true}, nil)
+}
+
+// keptAt returns since when a sandbox has been kept. It is zero for one that the
+// timeout auto didn't suspend, or whose user has since asked for it to stay.
 func (r record) keptAt() time.Time {
-	if r.KeptNS == 0 || r.Suspended != byTimeout || r.Options.OnTimeout == api.OnTimeoutSuspend {
+	if r.KeptNS == 0 || r.Suspended != byTimeout || r.Options.OnTimeout == api.OnTimeoutSuspend || r.ttl() == 0 {
 		return time.Time{}
 	}
 	return time.Unix(0, r.KeptNS)

@@ -139,7 +139,7 @@ func Open(ctx context.Context, config Config) (_ *Manager, err error) {
 		m.programs.close()
 		return nil, err
 	}
-	m.workspaces.recover()
+	m.workspaces.removeOrphans()
 	m.store.Collect()
 	for _, s := range m.all() { // only now, as an expiry would collect blobs that nothing held yet
 		s.renew(0)

@@ -16,7 +16,7 @@ const maxLabelBytes = 16 << 10
 // newRecord checks a sandbox's options, and fills in their defaults.
 func (m *Manager) newRecord(tenant string, o api.CreateOptions) (record, error) {
 	r := record{Version: recordVersion, Tenant: tenant, CreatedNS: time.Now().UnixNano(), Warning: ignoredHints(o)}
-	if o.TTLSecs == nil && o.DeadlineUnix == 0 {
+	if o.TTLSecs == nil {
 		o.OnTimeout = cmp.Or(o.OnTimeout, api.OnTimeoutAuto)
 	}
 	o.OnTimeout = cmp.Or(o.OnTimeout, api.OnTimeoutKill)

@@ -38,6 +38,7 @@ func (r *recipe) prepare(ctx context.Context, parent *machine.Machine, w warming
 	w.report.Step("Taking the snapshot")
 	ctx, cancel := within(ctx, r.bootWait, "the guest didn't get ready for its snapshot")
 	defer cancel()
+	setJobBaseline(ctx, parent)
 	if err := rehearse(ctx, parent); err != nil {
 		return "", err
 	}

@@ -2,6 +2,7 @@ package sandbox
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
 	"os"
 	"path/filepath"
@@ -37,7 +38,7 @@ func check(t *testing.T, err error) {
 
 // addSandbox lists one that has no machine, as a daemon does at its start.
 func addSandbox(t *testing.T, m *Manager, id string, r record) *Sandbox {
-	r.Version, r.Tenant, r.Options.TTLSecs = recordVersion, api.Operator, new(int64(0))
+	r.Version, r.Tenant, r.Options.TTLSecs = recordVersion, api.Operator, cmp.Or(r.Options.TTLSecs, new(int64(0)))
 	check(t, os.Mkdir(m.sandboxDir(id), 0o700))
 	m.adoptOne(t.Context(), id, &r)
 	s, err := m.Get(api.Operator, id)

@@ -19,6 +19,9 @@ import (
 const (
 	recordName    = "sandbox.json"
 	recordVersion = 1
+	// A record that has a DiskFormat is stored with this version. A release that
+	// knows no durable disks then refuses it, instead of deleting the disk.
+	durableRecordVersion = 2
 )
 
 // The values of record.Suspended.
@@ -107,6 +110,10 @@ func (r record) create(dir string) error {
 
 // publish replaces the record with one that outlasts a reboot. If it fails, the old one stays.
 func (r record) publish(dir string) error {
+	r.Version = recordVersion
+	if r.DiskFormat != 0 {
+		r.Version = durableRecordVersion
+	}
 	data, err := json.Marshal(r)
 	if err == nil {
 		err = durable.SyncDir(filepath.Dir(dir))
@@ -125,7 +132,8 @@ func readRecord(dir string) (*record, error) {
 	}
 	r := new(record)
 	if err == nil {
-		err = decodeVersioned(data, recordVersion, r)
+		err = decodeVersioned(data, durableRecordVersion, r)
+		r.Version = recordVersion
 	}
 	if err == nil && r.Options.TTLSecs == nil {
 		err = errors.New("it has no options")
@@ -136,13 +144,13 @@ func readRecord(dir string) (*record, error) {
 	return r, nil
 }
 
-// decodeVersioned reads the version first, since a later one may have another shape.
+// decodeVersioned takes any version up to the given one. It reads the version first, since a later one may have another shape.
 func decodeVersioned(data []byte, version int, into any) error {
 	var head struct{ Version int }
 	if err := json.Unmarshal(data, &head); err != nil {
 		return err
-	} else if head.Version != version {
-		return fmt.Errorf("it has version %d, and this forkd reads version %d: upgrade forkd", head.Version, version)
+	} else if head.Version < 1 || head.Version > version {
+		return fmt.Errorf("it has version %d, and this forkd reads up to version %d: upgrade forkd", head.Version, version)
 	}
 	return json.Unmarshal(data, into)
 }

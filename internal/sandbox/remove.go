@@ -17,7 +17,7 @@ func (m *Manager) Kill(ctx context.Context, tenant, id string) error {
 		return err
 	}
 	if r, _ := s.state(); r.Workspace != "" {
-		if kept, err := m.workspaces.stop(ctx, store.Key{Tenant: tenant, Name: r.Workspace}, s); kept || err != nil {
+		if err := m.workspaces.kill(ctx, store.Key{Tenant: tenant, Name: r.Workspace}, s); !errors.Is(err, errDisposable) {
 			return err
 		}
 	}

@@ -29,7 +29,7 @@ func (s *Sandbox) Update(ctx context.Context, request api.UpdateRequest) (api.Sa
 	err := s.inTurn(ctx, func() error {
 		next := s.record
 		o := &next.Options
-		if o.OnTimeout == api.OnTimeoutAuto && (request.TTLSecs != nil || request.DeadlineUnix != nil && *request.DeadlineUnix != 0) {
+		if o.OnTimeout == api.OnTimeoutAuto && request.TTLSecs != nil {
 			o.OnTimeout = api.OnTimeoutKill // a timeout that the user chose does as it says
 		}
 		o.TTLSecs, o.OnTimeout = cmp.Or(request.TTLSecs, o.TTLSecs), cmp.Or(request.OnTimeout, o.OnTimeout)
@@ -45,6 +45,9 @@ func (s *Sandbox) Update(ctx context.Context, request api.UpdateRequest) (api.Sa
 		}
 		if err := checkOptions(*o); err != nil {
 			return err
+		}
+		if next.KeptNS != 0 {
+			next.KeptNS = time.Now().UnixNano()
 		}
 		return s.rewrite(next)
 	})

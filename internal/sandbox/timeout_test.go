@@ -1,6 +1,7 @@
 package sandbox
 
 import (
+	"errors"
 	"fmt"
 	"testing"
 	"time"
@@ -21,7 +22,7 @@ func TestOnlyATimeoutThatNobodyChoseIsAuto(t *testing.T) {
 	}{
 		"nothing":                          {want: "3600 auto"},
 		"a time to live":                   {given: api.CreateOptions{TTLSecs: minute}, want: "60 kill"},
-		"a deadline":                       {given: api.CreateOptions{DeadlineUnix: deadline}, want: "3600 kill"},
+		"a deadline":                       {given: api.CreateOptions{DeadlineUnix: deadline}, want: "3600 auto"},
 		"kill":                             {given: api.CreateOptions{OnTimeout: api.OnTimeoutKill}, want: "3600 kill"},
 		"auto with a time to live":         {given: api.CreateOptions{TTLSecs: minute, OnTimeout: api.OnTimeoutAuto}, want: "60 auto"},
 		"a fork of auto":                   {source: source("", 3600, api.OnTimeoutAuto), want: "3600 auto"},
@@ -44,7 +45,7 @@ func TestKeptSandboxesAreBounded(t *testing.T) {
 	m := openManager(t, Config{Timeouts: Timeouts{KeepFor: 24 * time.Hour, MaxKept: 2}})
 	suspended := func(id, why, onTimeout string, hoursAgo time.Duration) *Sandbox {
 		kept := time.Now().Add(-hoursAgo * time.Hour).UnixNano()
-		return addSandbox(t, m, id, record{Suspended: why, KeptNS: kept, Options: api.CreateOptions{OnTimeout: onTimeout}})
+		return addSandbox(t, m, id, record{Suspended: why, KeptNS: kept, Options: api.CreateOptions{TTLSecs: new(int64(60)), OnTimeout: onTimeout}})
 	}
 	left := func() (ids []string) {
 		for _, s := range m.owned(api.Operator) {
@@ -58,15 +59,18 @@ func TestKeptSandboxesAreBounded(t *testing.T) {
 	suspended("on-purpose", byCall, api.OnTimeoutAuto, 50)
 	suspended("told-to", byTimeout, api.OnTimeoutSuspend, 50)
 	suspended("too-old", byTimeout, api.OnTimeoutAuto, 25)
+	_, errNever := suspended("never", byTimeout, api.OnTimeoutAuto, 23).Update(t.Context(), api.UpdateRequest{TTLSecs: new(int64(0))})
+	_, errDeadline := suspended("past-its-deadline", byTimeout, api.OnTimeoutAuto, 1).Update(t.Context(), api.UpdateRequest{DeadlineUnix: new(time.Now().Unix())})
+	check(t, errors.Join(errNever, errDeadline))
 
 	for _, s := range m.all() {
 		s.expire()
 	}
-	if got, want := fmt.Sprint(left()), "[a b c on-purpose told-to]"; got != want {
+	if got, want := fmt.Sprint(left()), "[a b c never on-purpose told-to]"; got != want {
 		t.Errorf("after their time: got %s, want %s", got, want)
 	}
 	m.trimKept(api.Operator)
-	if got, want := fmt.Sprint(left()), "[a c on-purpose told-to]"; got != want {
+	if got, want := fmt.Sprint(left()), "[a c never on-purpose told-to]"; got != want {
 		t.Errorf("after their number: got %s, want %s", got, want)
 	}
 }

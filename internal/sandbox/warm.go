@@ -70,6 +70,7 @@ func warmCold(ctx context.Context, m *machine.Machine, s store.Settings, env []s
 	}
 	ctx, cancel := within(ctx, defaultBootWait, "the guest's hooks didn't finish")
 	defer cancel()
+	setJobBaseline(ctx, m)
 	if _, err := freeze(ctx, m, false); err != nil {
 		return err
 	}

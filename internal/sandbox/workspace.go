@@ -38,7 +38,7 @@ type workspace struct {
 // such disk resumes.
 type Workspaces struct {
 	manager *Manager
-	busy    turns.Keys[store.Key]
+	busy    turns.Keys[store.Key] // take a workspace's before its sandbox's turn
 }
 
 // Workspaces returns the manager's.
@@ -182,9 +182,9 @@ func Needed(tag, workspace string) error {
 	return api.Errorf(api.CodeConflict, "snapshot %q is the last suspend of the workspace %s: delete that, or use force", tag, workspace)
 }
 
-// recover ends the sandboxes that an earlier daemon didn't get to give to their
+// removeOrphans ends the sandboxes that an earlier daemon didn't get to give to their
 // workspaces, or to remove from them. They would never expire.
-func (ws *Workspaces) recover() {
+func (ws *Workspaces) removeOrphans() {
 	m := ws.manager
 	durable.Sweep(m.config.Home.WorkspaceDir())
 	for _, s := range m.all() {
@@ -282,32 +282,33 @@ func (ws *Workspaces) suspendLocked(ctx context.Context, k store.Key, w *workspa
 	return ws.write(k, w)
 }
 
-// stop is what a kill does to a workspace's sandbox: it suspends it. A machine that
-// can't be suspended, since it is held or its guest doesn't answer, is ended and
-// leaves its disk. kept is false for a sandbox that has nothing of the workspace's.
-func (ws *Workspaces) stop(ctx context.Context, k store.Key, s *Sandbox) (kept bool, err error) {
-	_, err = ws.change(ctx, k, func(w *workspace, own *Sandbox) error {
+// kill suspends a workspace's sandbox. It returns errDisposable for a sandbox that
+// holds nothing of a workspace's.
+func (ws *Workspaces) kill(ctx context.Context, k store.Key, s *Sandbox) error {
+	if _, err := ws.read(k); api.CodeOf(err) == api.CodeNotFound {
+		return errDisposable
+	}
+	_, err := ws.change(ctx, k, func(w *workspace, own *Sandbox) error {
 		r, l := s.state()
-		if own != s {
+		failed := r.Suspended == "" && !l.running()
+		if own != s || failed && !s.hasDurableDisk(r) {
+			return errDisposable
+		}
+		if failed {
 			return nil
 		}
-		if r.Suspended == "" && !l.running() {
-			kept = s.hasDurableDisk(r)
-			return nil
-		}
-		kept = true
 		err := ws.suspendLocked(ctx, k, w, s)
+		// A machine that is held, or whose guest doesn't answer, leaves its disk instead.
 		stuck := l.held() || api.CodeOf(err) == api.CodeTimeout || api.CodeOf(err) == api.CodeNotRunning
 		if err != nil && stuck && s.powerOff(ctx) {
 			return nil
 		}
 		return err
 	})
-	if !kept && api.CodeOf(err) == api.CodeNotFound { // the workspace has gone
-		return false, nil
-	}
-	return kept, err
+	return err
 }
+
+var errDisposable = errors.New("the sandbox holds nothing of a workspace's")
 
 // Resume starts a workspace: where it was suspended, or else from its disk, or else
 // from its last suspend.

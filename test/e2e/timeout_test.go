@@ -74,10 +74,13 @@ func TestDefaultTimeoutKeepsASandboxThatHasAJob(t *testing.T) {
 	isSuspended := func(s *client.Sandbox) func() bool {
 		return func() bool { return infoOf(t, s).State == api.StateSuspended }
 	}
-	s := d.child(t, scratch.tag, api.CreateOptions{})
-	job, err := s.Start(ctx, api.ProcessRequest{Command: probe("cat"), OpenStdin: true})
+	// The job comes with a branch, so that no slow start can leave the sandbox without one.
+	source := d.child(t, scratch.tag, api.CreateOptions{TTLSecs: new(int64(0))})
+	job, err := source.Start(ctx, api.ProcessRequest{Command: probe("cat"), OpenStdin: true})
 	check(t, err)
-	check(t, s.WriteStdin(ctx, job.PID, strings.NewReader("early "), false))
+	check(t, source.WriteStdin(ctx, job.PID, strings.NewReader("early "), false))
+	check(t, second(source.Branch(ctx, api.BranchRequest{Tag: "working"})))
+	s := d.child(t, "working", api.CreateOptions{})
 	eventually(t, "it is suspended", isSuspended(s))
 	if days := time.Until(time.Unix(infoOf(t, s).ExpiresAtUnix, 0)).Round(time.Hour).Hours() / 24; days != 7 {
 		t.Errorf("it is kept for %v days", days)
@@ -107,6 +110,9 @@ func TestWhatCountsAsAJob(t *testing.T) {
 	}{
 		"work that has ended":   {func(s *client.Sandbox) { sh(t, s, "true"); eval(t, s, "1") }, false},
 		"a process left behind": {func(s *client.Sandbox) { sh(t, s, "setsid sleep 1000 >/dev/null 2>&1 &") }, true},
+		"a process in a cgroup of its own": {func(s *client.Sandbox) {
+			sh(t, s, "mkdir /sys/fs/cgroup/own; sleep 1000 >/dev/null 2>&1 & echo $! >/sys/fs/cgroup/own/cgroup.procs")
+		}, true},
 		"a thread": {func(s *client.Sandbox) {
 			eval(t, s, "import _thread, time; _thread.start_new_thread(time.sleep, (1000,))")
 		}, true},

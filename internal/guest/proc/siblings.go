@@ -2,6 +2,7 @@ package proc
 
 import (
 	"os"
+	"slices"
 	"strconv"
 	"strings"
 )
@@ -75,4 +76,14 @@ func appendPIDs(pids []int, dir string) []int {
 		pids = appendPIDs(pids, child)
 	}
 	return pids
+}
+
+// UserPIDs lists the processes of the workload and of its siblings. That is all
+// but the agent, the kernel's threads and any that have moved to the root cgroup.
+func (t *Table) UserPIDs() []int {
+	var pids []int
+	for _, dir := range childCgroups(cgroupRoot) {
+		pids = appendPIDs(pids, dir)
+	}
+	return slices.DeleteFunc(pids, func(pid int) bool { return pid == os.Getpid() })
 }

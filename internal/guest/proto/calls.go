@@ -39,7 +39,7 @@ const (
 	OpSignal    Op = "signal"    // Signal; nothing
 	OpResize    Op = "resize"    // Resize; nothing
 	OpProcesses Op = "processes" // nothing; []Process
-	OpJobs      Op = "jobs"      // nothing; Jobs
+	OpJobs      Op = "jobs"      // JobQuery; Jobs
 
 	OpEval      Op = "eval"      // Eval; output, displays; EvalResult
 	OpInterrupt Op = "interrupt" // nothing; nothing
@@ -63,9 +63,7 @@ type Hello struct {
 	Capabilities []string  `json:"capabilities,omitempty"`
 	TimeNS       int64     `json:"time_ns"`
 	Identity     *Identity `json:"identity,omitempty"`
-	// Seed is for the kernel's random generator. It comes with an epoch's first
-	// hello if that has no Identity, since the guest may have been restored from
-	// a state that has run before. An older agent ignores it.
+	// Seed is for the kernel's random generator. It is set for a guest that is being resumed.
 	Seed []byte `json:"seed,omitempty"`
 }
 
@@ -153,7 +151,13 @@ type Process struct {
 	Offset int64 `json:"offset,omitempty"`
 }
 
-// Jobs says whether the guest is running anything that it wasn't at the last OpSettle.
+// JobQuery asks about the guest's background jobs.
+type JobQuery struct {
+	// SetBaseline says that nothing which is running now is a job.
+	SetBaseline bool `json:"set_baseline,omitempty"`
+}
+
+// Jobs says whether the guest is running anything that it wasn't at the last baseline.
 type Jobs struct {
 	Running bool `json:"running,omitempty"`
 }

@@ -58,15 +58,23 @@ const clockTolerance = 250 * time.Millisecond
 // Hello learns what the agent can do, sets the guest's clock and thaws its
 // workload. With an identity, the guest first becomes that new sandbox.
 func (c *Client) Hello(ctx context.Context, identity *Identity) error {
+	return c.greet(ctx, identity, nil)
+}
+
+// Resume is Hello for a guest that was restored and keeps its identity. It gives
+// the guest a new random state.
+func (c *Client) Resume(ctx context.Context) error {
+	seed := make([]byte, 32)
+	rand.Read(seed)
+	return c.greet(ctx, nil, seed)
+}
+
+func (c *Client) greet(ctx context.Context, identity *Identity, seed []byte) error {
 	// A time that was slow to arrive, as it is while the guest boots, is
 	// sent again. On a host too busy for that to help, a late clock will do.
 	for range 3 {
 		var reply HelloReply
-		hello := Hello{Version: Version, TimeNS: time.Now().UnixNano(), Identity: identity}
-		if identity == nil && c.agent.Load() == nil {
-			hello.Seed = make([]byte, 32)
-			rand.Read(hello.Seed)
-		}
+		hello := Hello{Version: Version, TimeNS: time.Now().UnixNano(), Identity: identity, Seed: seed}
 		if err := c.callHello(ctx, hello, &reply); err != nil {
 			return err
 		}
@@ -74,7 +82,7 @@ func (c *Client) Hello(ctx context.Context, identity *Identity) error {
 		if time.Since(time.Unix(0, reply.TimeNS)) < clockTolerance {
 			break
 		}
-		identity = nil
+		identity, seed = nil, nil
 	}
 	return nil
 }

@@ -17,8 +17,8 @@ type hold struct {
 	mu      sync.Mutex
 	held    bool
 	changed chan struct{} // closed at the next change; made on demand
-	kept    bool
-	starved bool // it was ended for being held
+	mayWait bool          // KeepWhenHeld was called
+	starved bool          // it was ended for being held
 	timer   *time.Timer
 }
 
@@ -43,7 +43,7 @@ func (p *Process) KeepWhenHeld() error {
 	if p.hold.starved {
 		return errStarved
 	}
-	p.hold.kept = true
+	p.hold.mayWait = true
 	return nil
 }
 
@@ -62,7 +62,7 @@ func (p *Process) setHeld(held bool) {
 	if h.timer != nil {
 		h.timer.Stop()
 	}
-	if held && !h.kept {
+	if held && !h.mayWait {
 		h.timer = time.AfterFunc(disposableGrace, p.endIfDisposable)
 	}
 }
@@ -71,7 +71,7 @@ func (p *Process) endIfDisposable() {
 	h := &p.hold
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	if h.held && !h.kept {
+	if h.held && !h.mayWait {
 		h.starved = true
 		p.signalKill()
 	}

@@ -70,7 +70,7 @@ type Waking int
 // The ways to wake.
 const (
 	AsChild Waking = iota // with a new identity and Env
-	AsItWas               // with only its clock set
+	AsItWas               // with its clock set, and a new random state
 	Frozen                // not at all: its agent answers, and its workload never runs
 )
 
@@ -136,7 +136,7 @@ func (h *Host) start(ctx context.Context, manifest *store.Manifest, l vmm.Launch
 		}
 	case AsItWas:
 		if err = m.Share(ctx, o.Volumes, false); err == nil {
-			err = m.Agent.Hello(ctx, nil)
+			err = m.Agent.Resume(ctx)
 		}
 	case Frozen:
 	}
