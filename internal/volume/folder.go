@@ -1,9 +1,10 @@
 // Package volume serves host folders to a guest, whose every request is hostile.
 //
 // A request names its file by a path, so the host keeps nothing that a fork or a
-// new daemon would miss: open files are only a cache. The kernel resolves each
-// path beneath the folder and through no link, in one step that no rename can
-// race. The guest follows links itself, in its own tree.
+// new daemon would miss: open files are only a cache, and the guest takes its
+// locks again. The kernel resolves each path beneath the folder and through no
+// link, in one step that no rename can race. The guest follows links itself,
+// in its own tree.
 package volume
 
 import (

@@ -132,6 +132,14 @@ func (f *folder) open(name string, want proto.FileID, access uint64, again bool)
 			return -1, err
 		}
 	}
+	return f.reopen(found, attr, access, again)
+}
+
+// reopen makes a new open file description for the regular file of a descriptor.
+func (f *folder) reopen(found int, attr proto.VolumeAttr, access uint64, again bool) (int, error) {
+	if f.readOnly {
+		access = unix.O_RDONLY
+	}
 	flags := int(access) | unix.O_CLOEXEC | unix.O_NONBLOCK // which doesn't wait for a lease
 	fd, err := unix.Open(alias(found), flags, 0)
 	if errors.Is(err, unix.EACCES) && again && !f.readOnly && chmod(found, attr.Mode|0o600) == nil {

@@ -13,6 +13,7 @@ type request struct {
 	*proto.VolumeRequest
 	folder  *folder
 	handles *handles
+	locks   *locks
 	reply   proto.VolumeReply
 }
 
@@ -25,6 +26,8 @@ var operations = map[proto.VolumeOp]func(*request) error{
 	proto.VolumeSync:     (*request).sync,
 	proto.VolumeClose:    (*request).close,
 	proto.VolumeSpace:    (*request).space,
+	proto.VolumeSetLock:  (*request).setLock,
+	proto.VolumeGetLock:  (*request).getLock,
 	proto.VolumeCreate:   (*request).create,
 	proto.VolumeWrite:    (*request).write,
 	proto.VolumeSetAttr:  (*request).setAttr,
@@ -43,7 +46,7 @@ func (s *Server) perform(in *proto.VolumeRequest) proto.VolumeReply {
 	} else if in.Volume >= uint64(len(s.folders)) || s.folders[in.Volume] == nil {
 		return failure(in, unix.EIO)
 	}
-	r := request{in, s.folders[in.Volume], &s.handles, proto.VolumeReply{Slot: in.Slot}}
+	r := request{in, s.folders[in.Volume], &s.handles, &s.locks, proto.VolumeReply{Slot: in.Slot}}
 	if in.Changes() && r.folder.readOnly {
 		return failure(in, unix.EROFS)
 	}

@@ -26,6 +26,7 @@ type Config struct {
 type Server struct {
 	folders []*folder // nil for one that couldn't be opened
 	handles handles
+	locks   locks
 	journal *journal
 	done    chan struct{}
 }
@@ -65,6 +66,7 @@ func Serve(ctx context.Context, agent *proto.Client, c Config) (*Server, error) 
 
 func open(c Config) (_ *Server, err error) {
 	s := &Server{handles: handles{open: map[handleKey]*handle{}}, done: make(chan struct{})}
+	s.locks.holders = map[holderKey]*holder{}
 	if s.journal, err = openJournal(c.Journal, c.Adopted); err != nil {
 		return nil, err
 	}
@@ -82,6 +84,7 @@ func open(c Config) (_ *Server, err error) {
 }
 
 func (s *Server) close() {
+	s.locks.close()
 	s.handles.close()
 	for _, f := range s.folders {
 		if f != nil {

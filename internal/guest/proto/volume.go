@@ -57,6 +57,10 @@ const (
 	VolumeClose    VolumeOp = 7 // Handle
 	VolumeSpace    VolumeOp = 8 // a VolumeUsage as data
 
+	// LockRequest makes these two. Neither waits, and a host's locks end with its epoch.
+	VolumeSetLock VolumeOp = 9  // Handle, unless it unlocks; Attr, or EAGAIN for a conflict
+	VolumeGetLock VolumeOp = 10 // Handle; as data, a VolumeLock that conflicts or has LockNone
+
 	// These change the folder.
 	VolumeCreate   VolumeOp = 64 // Handle, Mode, Flags of open(2); Attr
 	VolumeWrite    VolumeOp = 65 // Handle, Offset, Flags of open(2), Data; Count
