@@ -11,17 +11,24 @@ import (
 
 const stale = fuse.Status(unix.ESTALE)
 
+// reclaimSlot is kept for taking locks again, since calls that wait for that can
+// fill all the other slots.
+const reclaimSlot = proto.VolumeSlots - 1
+
 // A link carries requests to the host, in one epoch after another. A guest
 // can't tell a host that has gone from a slow one, so requests wait for the next.
 type link struct {
-	free chan uint64 // slots
+	free chan uint64 // slots, but for reclaimSlot
 
-	mu      sync.Mutex
-	stream  *proto.Stream
-	journal string
-	places  map[*mount]int // the mounts that are served, with their indexes
-	serial  uint64
-	calls   [proto.VolumeSlots]*call
+	reclaimMu sync.Mutex // guards reclaimSlot; take before mu
+
+	mu         sync.Mutex // take before any tree.mu
+	reclaiming bool       // only the calls that take locks again may be sent
+	stream     *proto.Stream
+	journal    string
+	places     map[*mount]int // the mounts that are served, with their indexes
+	serial     uint64
+	calls      [proto.VolumeSlots]*call
 }
 
 // A call is a request that has no reply yet.
@@ -29,6 +36,12 @@ type call struct {
 	mount   *mount
 	request proto.VolumeRequest
 	sent    bool // a host may have seen it
+	// reclaimOn is set on a call that takes a lock again. It fails with ESTALE
+	// if another stream replaces that one.
+	reclaimOn *proto.Stream
+	// settle, if set, gets the result under link.mu, so that no new epoch can
+	// start between a lock's grant and its record.
+	settle func(fuse.Status)
 	// Once the call has left its slot, wake has its reply. Until then a nil
 	// there asks the caller to send it.
 	wake chan *proto.VolumeReply
@@ -36,7 +49,7 @@ type call struct {
 
 func newLink() *link {
 	l := &link{free: make(chan uint64, proto.VolumeSlots)}
-	for slot := range uint64(proto.VolumeSlots) {
+	for slot := range uint64(reclaimSlot) {
 		l.free <- slot
 	}
 	return l
@@ -45,14 +58,22 @@ func newLink() *link {
 // ask ignores the kernel's interrupts: a change can't be called back, and a
 // process that is being frozen stops as soon as it has its answer.
 func (l *link) ask(m *mount, r proto.VolumeRequest) (*proto.VolumeReply, fuse.Status) {
+	return l.do(&call{mount: m, request: r})
+}
+
+func (l *link) do(c *call) (*proto.VolumeReply, fuse.Status) {
+	r := &c.request
 	if len(r.Path) > proto.MaxVolumePath {
 		return nil, fuse.Status(unix.ENAMETOOLONG)
 	}
-	r.Slot = <-l.free
-	defer func() { l.free <- r.Slot }()
-	c := &call{mount: m, request: r, wake: make(chan *proto.VolumeReply, 1)}
+	r.Slot = reclaimSlot
+	if c.reclaimOn == nil {
+		r.Slot = <-l.free
+		defer func() { l.free <- r.Slot }()
+	}
+	c.wake = make(chan *proto.VolumeReply, 1)
 	l.mu.Lock()
-	if _, served := l.places[m]; !served {
+	if _, served := l.places[c.mount]; !served || c.reclaimOn != nil && c.reclaimOn != l.stream {
 		l.mu.Unlock()
 		return nil, stale
 	}
@@ -71,7 +92,12 @@ func (l *link) ask(m *mount, r proto.VolumeRequest) (*proto.VolumeReply, fuse.St
 func (l *link) send(c *call, last *proto.Stream) *proto.Stream {
 	l.mu.Lock()
 	st := l.stream
-	if l.calls[c.request.Slot] != c || st == last || ended(st) {
+	if l.calls[c.request.Slot] != c || st == last || ended(st) || l.reclaiming && c.reclaimOn == nil {
+		l.mu.Unlock()
+		return last
+	}
+	if c.mount.refuses(&c.request) {
+		l.finishLocked(&proto.VolumeReply{Slot: c.request.Slot, Errno: uint64(unix.EIO)})
 		l.mu.Unlock()
 		return last
 	}
@@ -92,11 +118,11 @@ func ended(st *proto.Stream) bool {
 
 // connect turns to a new epoch's stream, and reports whether the guest is now
 // another machine. Only that machine's journal knew whether a change was made,
-// so one that is unanswered fails.
+// so one that is unanswered fails. Other calls wait until reclaim has run.
 func (l *link) connect(st *proto.Stream, journal string, places map[*mount]int) (received <-chan struct{}, moved bool) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	moved = journal != l.journal
+	moved, l.reclaiming = journal != l.journal, true
 	l.stream, l.journal, l.places = st, journal, map[*mount]int{}
 	for m, i := range places {
 		l.places[m] = i
@@ -104,12 +130,10 @@ func (l *link) connect(st *proto.Stream, journal string, places map[*mount]int) 
 	for slot, c := range l.calls {
 		if c == nil {
 			continue
-		} else if _, served := places[c.mount]; !served {
+		} else if _, served := places[c.mount]; !served || c.reclaimOn != nil {
 			l.finishLocked(&proto.VolumeReply{Slot: uint64(slot), Errno: uint64(unix.ESTALE)})
 		} else if moved && c.sent && c.request.Changes() {
 			l.finishLocked(&proto.VolumeReply{Slot: uint64(slot), Errno: uint64(unix.EIO)})
-		} else if len(c.wake) == 0 {
-			c.wake <- nil
 		}
 	}
 	done := make(chan struct{})
@@ -118,6 +142,27 @@ func (l *link) connect(st *proto.Stream, journal string, places map[*mount]int) 
 		l.receive(st)
 	}()
 	return done, moved
+}
+
+// proceed sends the calls that have waited for a reclaim, if st is current.
+func (l *link) proceed(st *proto.Stream) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.stream != st {
+		return
+	}
+	l.reclaiming = false
+	for _, c := range l.calls {
+		if c != nil && len(c.wake) == 0 {
+			c.wake <- nil
+		}
+	}
+}
+
+func (l *link) current(st *proto.Stream) bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.stream == st
 }
 
 func (l *link) place(m *mount, index int) {
@@ -146,6 +191,9 @@ func (l *link) finishLocked(reply *proto.VolumeReply) {
 		return
 	}
 	l.calls[reply.Slot] = nil
+	if c.settle != nil {
+		c.settle(fuse.Status(reply.Errno))
+	}
 	select {
 	case <-c.wake:
 	default:

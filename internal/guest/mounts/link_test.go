@@ -1,7 +1,9 @@
 package mounts
 
 import (
+	"maps"
 	"net"
+	"slices"
 	"testing"
 	"testing/synctest"
 
@@ -16,7 +18,8 @@ func epoch(t *testing.T, l *link, journal string, places map[*mount]int) (*proto
 	hangUp := make(chan struct{})
 	go proto.Serve(stubborn{guest, hangUp}, map[proto.Op]proto.Handler{ //nolint:errcheck // ends with the pipe
 		proto.OpVolumes: func(st *proto.Stream, _ []byte) (any, error) {
-			received, _ := l.connect(st, journal, places)
+			received, moved := l.connect(st, journal, places)
+			l.reclaim(st, slices.Collect(maps.Keys(places)), moved)
 			<-received
 			return nil, nil
 		},

@@ -16,16 +16,24 @@ import (
 	"github.com/forkd-go/forkd/internal/guest/proto"
 )
 
+// A notifier drops what the kernel has cached. It is a *fuse.Server.
+type notifier interface {
+	InodeNotify(node uint64, offset, length int64) fuse.Status
+	EntryNotify(parent uint64, name string) fuse.Status
+}
+
 // A mount is one volume.
 type mount struct {
 	fuse.RawFileSystem // answers ENOSYS to the rest
 	proto.Volume       // guarded by Table.mu; Path is fixed
 
 	link    *link
-	server  *fuse.Server
+	server  notifier
 	stopped chan struct{}
 	madeDir bool
 
+	// locking has the host and holders see locks in one order. Take it before names.
+	locking sync.Mutex
 	// names is held to use a path, and exclusively to rename.
 	names   sync.RWMutex
 	changes atomic.Uint64 // counts those that have ended
@@ -75,16 +83,17 @@ func (m *mount) start() error {
 		return err
 	}
 	runtime.GOMAXPROCS(1) // go-fuse would keep a thread reading for each P
-	m.server, err = fuse.NewServer(m, "/dev/fd/"+strconv.Itoa(device), &fuse.MountOptions{
+	server, err := fuse.NewServer(m, "/dev/fd/"+strconv.Itoa(device), &fuse.MountOptions{
 		MaxWrite: proto.MaxVolumeData, MaxBackground: proto.VolumeSlots / 2, DisableXAttrs: true, DisableSplice: true,
-		ExtraCapabilities: fuse.CAP_READDIRPLUS_AUTO,
+		EnableLocks: true, ExtraCapabilities: fuse.CAP_READDIRPLUS_AUTO,
 	})
 	if runtime.GOMAXPROCS(servingProcs); err != nil {
 		return errors.Join(err, unix.Unmount(m.Path, unix.MNT_FORCE|unix.MNT_DETACH))
 	}
+	m.server = server
 	serving.Add(1)
 	go func() {
-		m.server.Serve()
+		server.Serve()
 		serving.Add(-1)
 		close(m.stopped)
 	}()

@@ -5,6 +5,7 @@ package mounts
 
 import (
 	"fmt"
+	"maps"
 	"runtime"
 	"slices"
 	"sync"
@@ -22,8 +23,12 @@ type Table struct {
 
 // Serve is the handler of proto.OpVolumes.
 func (t *Table) Serve(st *proto.Stream, v proto.Volumes) (any, error) {
-	received, err := t.attach(st, v)
+	received, reclaimed, err := t.attach(st, v)
 	if err == nil {
+		select {
+		case <-reclaimed:
+		case <-received:
+		}
 		err = st.SendJSON(proto.KindHead, nil)
 	}
 	if err == nil {
@@ -35,8 +40,9 @@ func (t *Table) Serve(st *proto.Stream, v proto.Volumes) (any, error) {
 	return nil, err
 }
 
-// attach returns a channel that is closed when st has ended.
-func (t *Table) attach(st *proto.Stream, v proto.Volumes) (<-chan struct{}, error) {
+// attach returns a channel that is closed when st has ended, and one that is
+// closed when each lock has been taken again or lost.
+func (t *Table) attach(st *proto.Stream, v proto.Volumes) (received, reclaimed <-chan struct{}, err error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if t.link == nil {
@@ -49,6 +55,11 @@ func (t *Table) attach(st *proto.Stream, v proto.Volumes) (<-chan struct{}, erro
 		}
 	}
 	received, moved := t.link.connect(st, v.Journal, places)
+	done := make(chan struct{})
+	go func() { // without t.mu, which the next epoch needs if this one never answers
+		defer close(done)
+		t.link.reclaim(st, slices.Collect(maps.Keys(places)), moved)
+	}()
 	t.mounts = slices.DeleteFunc(t.mounts, func(m *mount) bool {
 		i, kept := places[m]
 		if !kept {
@@ -65,11 +76,11 @@ func (t *Table) attach(st *proto.Stream, v proto.Volumes) (<-chan struct{}, erro
 		m := newMount(volume, t.link)
 		t.link.place(m, i)
 		if err := m.start(); err != nil {
-			return nil, proto.Errorf(proto.CodeInvalid, "mount a volume at %s: %v", volume.Path, err)
+			return nil, nil, proto.Errorf(proto.CodeInvalid, "mount a volume at %s: %v", volume.Path, err)
 		}
 		t.mounts = append(t.mounts, m)
 	}
-	return received, nil
+	return received, done, nil
 }
 
 // Prune unmounts the volumes, unless the host serves them in this epoch.
@@ -100,7 +111,8 @@ func (t *Table) Fail() {
 }
 
 // Flush writes what a frozen workload has changed through shared mappings, or
-// each child of the snapshot would write it again.
+// each child of the snapshot would write it again. It then notes the state of
+// the files that are locked.
 func (t *Table) Flush(timeout time.Duration) error {
 	if !Active() {
 		return nil
@@ -113,6 +125,7 @@ func (t *Table) Flush(timeout time.Duration) error {
 		defer close(flushed)
 		for _, m := range mounts {
 			m.dropCache((*node).mayBeDirty)
+			m.noteVersions()
 		}
 	}()
 	select {

@@ -1,0 +1,212 @@
+package mounts
+
+import (
+	"slices"
+	"time"
+
+	"github.com/hanwen/go-fuse/v2/fuse"
+	"golang.org/x/sys/unix"
+
+	"github.com/forkd-go/forkd/internal/guest/proto"
+)
+
+const (
+	// The host never waits for a lock, so a blocking call polls it, with a pause
+	// that doubles from firstPoll to lastPoll.
+	firstPoll = time.Millisecond
+	lastPoll  = 32 * time.Millisecond
+	// releaseDelay is how long a lock waits for the RELEASE of a file that was
+	// closed. The kernel sends that request after close(2) has returned.
+	releaseDelay = 20 * time.Millisecond
+)
+
+// A holder records the locks that the host has granted to one owner.
+type holder struct {
+	node    uint64
+	ranges  []proto.VolumeLock
+	handles []uint64 // the open files that they were taken through
+	pid     uint32
+	closing bool    // a descriptor of one of those files has been closed
+	frozen  version // of the file at the last snapshot, or zero
+}
+
+func (m *mount) lockOf(in *fuse.LkIn) (proto.LockOwner, proto.VolumeLock) {
+	owner := proto.LockOwner{ID: in.Owner, Flock: in.LkFlags&fuse.LK_FLOCK != 0}
+	m.update(in.NodeId, func(n *node) { owner.File = n.file })
+	return owner, proto.VolumeLock{Type: uint64(in.Lk.Typ), Start: in.Lk.Start, End: in.Lk.End}
+}
+
+// holding returns a copy of each wanted holder.
+func (t *tree) holding(wanted func(proto.LockOwner, *holder) bool) map[proto.LockOwner]holder {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	found := map[proto.LockOwner]holder{}
+	for owner, h := range t.holders {
+		if wanted(owner, h) {
+			found[owner] = *h
+		}
+	}
+	return found
+}
+
+func (m *mount) GetLk(_ <-chan struct{}, in *fuse.LkIn, out *fuse.LkOut) fuse.Status {
+	owner, lock := m.lockOf(in)
+	r := proto.LockRequest(proto.VolumeGetLock, owner, lock)
+	r.Handle = in.Fh
+	reply, status := m.askAbout(in.NodeId, r)
+	if !status.Ok() {
+		return lockStatus(status)
+	}
+	var found proto.VolumeLock
+	if found.Decode(reply.Data) != nil {
+		return fuse.EIO
+	}
+	out.Lk = fuse.FileLock{Typ: uint32(found.Type), Start: found.Start, End: found.End}
+	for _, h := range m.holding(func(o proto.LockOwner, h *holder) bool {
+		return o != owner && o.File == owner.File && !o.Flock && slices.Contains(h.ranges, found)
+	}) {
+		out.Lk.Pid = h.pid // a holder outside this guest has none
+	}
+	return fuse.OK
+}
+
+func (m *mount) SetLk(_ <-chan struct{}, in *fuse.LkIn) fuse.Status {
+	closing := m.holding(func(_ proto.LockOwner, h *holder) bool { return h.node == in.NodeId && h.closing })
+	status := m.tryLock(in)
+	if status == fuse.EAGAIN && len(closing) > 0 {
+		time.Sleep(releaseDelay)
+		status = m.tryLock(in)
+	}
+	return status
+}
+
+// SetLkw is interrupted by a signal, and by the freezer. The kernel restarts the
+// call after a thaw.
+func (m *mount) SetLkw(interrupted <-chan struct{}, in *fuse.LkIn) fuse.Status {
+	for pause := firstPoll; ; pause = min(2*pause, lastPoll) {
+		if status := m.tryLock(in); status != fuse.EAGAIN {
+			return status
+		}
+		select {
+		case <-interrupted:
+			return fuse.EINTR
+		case <-time.After(pause):
+		}
+	}
+}
+
+// tryLock keeps the page cache in step with the lock, as NFS does. Only shared
+// mappings leave dirty pages, and they are written before a lock gets weaker.
+func (m *mount) tryLock(in *fuse.LkIn) fuse.Status {
+	owner, lock := m.lockOf(in)
+	var mayBeDirty bool
+	m.update(in.NodeId, func(n *node) { mayBeDirty = m.holders[owner] != nil && n.mayBeDirty() })
+	if mayBeDirty && lock.Type != proto.LockWrite {
+		m.server.InodeNotify(in.NodeId, 0, 0)
+	}
+	if lock.Type == proto.LockNone {
+		return m.unlock(owner, lock)
+	}
+	reply, status := m.acquire(in, owner, lock)
+	if !status.Ok() {
+		return lockStatus(status)
+	}
+	m.server.InodeNotify(in.NodeId, 0, 0)
+	if reply.Attr.Links == 0 {
+		m.dropNames(in.NodeId)
+	}
+	return fuse.OK
+}
+
+// lockStatus gives a daemon that is older than locks the errno that programs expect.
+func lockStatus(status fuse.Status) fuse.Status {
+	if status == fuse.ENOSYS {
+		return fuse.Status(unix.ENOLCK)
+	}
+	return status
+}
+
+// dropNames has the kernel look up the names of a removed file again. A program
+// that has waited for a lock file checks whether the last holder removed it.
+func (m *mount) dropNames(id uint64) {
+	var places []place
+	m.update(id, func(n *node) { places = slices.Clone(n.places) })
+	for _, at := range places {
+		m.server.EntryNotify(at.parent.id, at.name)
+	}
+}
+
+func (m *mount) acquire(in *fuse.LkIn, owner proto.LockOwner, lock proto.VolumeLock) (*proto.VolumeReply, fuse.Status) {
+	m.locking.Lock()
+	defer m.locking.Unlock()
+	m.names.RLock()
+	defer m.names.RUnlock()
+	r := proto.LockRequest(proto.VolumeSetLock, owner, lock)
+	r.Handle = in.Fh
+	if status := m.address(&r, in.NodeId); !status.Ok() {
+		return nil, status
+	}
+	return m.link.do(&call{mount: m, request: r, settle: func(status fuse.Status) {
+		m.mu.Lock()
+		defer m.mu.Unlock()
+		if status == fuse.EAGAIN && owner.Flock {
+			delete(m.holders, owner) // flock(2) gives up a lock that it can't convert
+		}
+		if !status.Ok() {
+			return
+		}
+		h := m.holders[owner]
+		if h == nil {
+			h = &holder{node: in.NodeId}
+			m.holders[owner] = h
+		}
+		h.ranges, h.pid = lock.Apply(h.ranges), in.Lk.Pid
+		if !slices.Contains(h.handles, in.Fh) {
+			h.handles = append(h.handles, in.Fh)
+		}
+	}})
+}
+
+func (m *mount) unlock(owner proto.LockOwner, lock proto.VolumeLock) fuse.Status {
+	m.locking.Lock()
+	defer m.locking.Unlock()
+	r := proto.LockRequest(proto.VolumeSetLock, owner, lock)
+	_, status := m.link.do(&call{mount: m, request: r, settle: func(status fuse.Status) {
+		m.mu.Lock()
+		defer m.mu.Unlock()
+		if h := m.holders[owner]; h != nil && (status.Ok() || lock == proto.Unlocked) {
+			if h.ranges = lock.Apply(h.ranges); len(h.ranges) == 0 {
+				delete(m.holders, owner)
+			}
+		}
+	}})
+	return lockStatus(status)
+}
+
+// Flush comes at each close(2), and when a process dies. The process loses its
+// POSIX locks on the file, whichever descriptor it took them through. The kernel
+// has already written the file's dirty pages.
+func (m *mount) Flush(_ <-chan struct{}, in *fuse.FlushIn) fuse.Status {
+	owner, held := proto.LockOwner{ID: in.LockOwner}, false
+	m.update(in.NodeId, func(n *node) {
+		owner.File = n.file
+		held = m.holders[owner] != nil
+		for _, h := range m.holders {
+			h.closing = h.closing || slices.Contains(h.handles, in.Fh)
+		}
+	})
+	if held {
+		m.unlock(owner, proto.Unlocked)
+	}
+	return fuse.OK
+}
+
+// releaseLocks ends the flock and OFD locks of an open file description.
+func (m *mount) releaseLocks(handle uint64) {
+	for owner := range m.holding(func(_ proto.LockOwner, h *holder) bool { return slices.Contains(h.handles, handle) }) {
+		m.unlock(owner, proto.Unlocked)
+	}
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	delete(m.lost, handle)
+}
