@@ -3,6 +3,7 @@ package cli
 import (
 	"cmp"
 	"context"
+	"crypto/sha256"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -80,7 +81,8 @@ func checkOverlap(outputs, inputs []localPath) error {
 	return nil
 }
 
-// prepareOut makes the directory for results, unless the results would overlap an input.
+// prepareOut makes the directory for results, unless they would overlap an
+// input or replace something other than an earlier result.
 func (f *fanOut) prepareOut(ctx context.Context, jobs []*job) error {
 	if len(f.collect) == 0 {
 		return nil
@@ -104,7 +106,63 @@ func (f *fanOut) prepareOut(ctx context.Context, jobs []*job) error {
 	if err := f.checkOut(jobs, volumes); err != nil {
 		return err
 	}
+	names := []string{"/"} // the other results are within this one
+	if !slices.ContainsFunc(f.collect, func(p string) bool { return collectedName(p) == "/" }) {
+		names = f.collect
+	}
+	for _, j := range jobs {
+		for _, name := range names {
+			if err := f.checkReplaceable(filepath.Join(j.name, collectedName(name))); err != nil {
+				return err
+			}
+		}
+	}
 	return os.MkdirAll(f.out, 0o777)
+}
+
+// markerDir is the directory within --out that has a marker for each result. A
+// marker holds the result's identity, so it doesn't vouch for a later file of that name.
+const markerDir = ".forkd-collected"
+
+// marker returns the path and the content of the marker for a name within --out.
+func (f *fanOut) marker(name string) (file, identity string, _ error) {
+	result := filepath.Join(f.out, name)
+	var stat unix.Statx_t
+	if err := unix.Statx(unix.AT_FDCWD, result, unix.AT_SYMLINK_NOFOLLOW, unix.STATX_INO|unix.STATX_BTIME, &stat); err != nil {
+		return "", "", &fs.PathError{Op: "statx", Path: result, Err: err}
+	}
+	file = filepath.Join(f.out, markerDir, fmt.Sprintf("%x", sha256.Sum256([]byte(name))))
+	// A filesystem reuses inode numbers, so the time of creation counts too.
+	return file, fmt.Sprintln(stat.Ino, stat.Btime.Sec, stat.Btime.Nsec), nil
+}
+
+func (f *fanOut) markCollected(name string) error {
+	file, identity, err := f.marker(name)
+	if err != nil {
+		return err
+	}
+	if err := os.MkdirAll(filepath.Dir(file), 0o777); err != nil {
+		return err
+	}
+	return os.WriteFile(file, []byte(identity), 0o666)
+}
+
+// checkReplaceable fails unless a name within --out is missing, an empty directory or an earlier result.
+func (f *fanOut) checkReplaceable(name string) error {
+	file, identity, err := f.marker(name)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	} else if err != nil {
+		return err
+	}
+	if marked, err := os.ReadFile(file); err == nil && string(marked) == identity {
+		return nil
+	}
+	result := filepath.Join(f.out, name)
+	if entries, err := os.ReadDir(result); err == nil && len(entries) == 0 {
+		return nil
+	}
+	return fmt.Errorf("%s is not the result of an earlier --collect, and collecting would replace it: move it, or give another directory as --out", result)
 }
 
 func (f *fanOut) checkOut(jobs []*job, volumes []api.Volume) error {
@@ -155,6 +213,7 @@ func (f *fanOut) collectFrom(ctx context.Context, child *client.Sandbox, j *job)
 		})
 		if replaced {
 			j.Collected = dir
+			err = errors.Join(err, f.markCollected(filepath.Join(j.name, collectedName(p))))
 		}
 		if err != nil {
 			failures = append(failures, fmt.Errorf("collect %s: %w", p, withLinksHint(err)))
@@ -176,7 +235,7 @@ func replaceResult(result string, fill func(draft string) error) (replaced bool,
 		}
 		return true, renamedError(err, draft, result)
 	}
-	if _, missing := os.Lstat(result); missing == nil {
+	if _, statErr := os.Lstat(result); statErr == nil {
 		err = fmt.Errorf("%w (%s is still the result of an earlier run)", err, result)
 	}
 	return false, err

@@ -38,7 +38,7 @@ ln -s results/b.patch/real inward.patch; ln -s ../../b.patch results/b.patch/hop
 		{out: "results", inputs: []string{"b.patch", "chain"}, overlaps: "chain"},
 		{out: "shared/out", volume: "shared", overlaps: "the volume"},
 		{out: "results", volume: "results/0/data", overlaps: "the volume"},
-		{out: "results", inputs: []string{"patches/a.patch", "b.patch"}, volume: "shared"},
+		{out: "results", inputs: []string{"patches/a.patch", "cases/a"}, volume: "shared"},
 		{out: ".", inputs: []string{"patches/a.patch"}},
 	} {
 		f := fanOut{n: 1, out: c.out, inputs: c.inputs, collect: []string{"."}}
@@ -54,6 +54,29 @@ ln -s results/b.patch/real inward.patch; ln -s ../../b.patch results/b.patch/hop
 		}
 	}
 	testenv.Equal(t, "the files", ct.Describe(t, dir), before)
+}
+
+func TestOnlyAnEarlierResultIsReplaced(t *testing.T) {
+	dir := t.TempDir()
+	ct.Run(t, dir, "mkdir -p specs/src src")
+	t.Chdir(dir)
+	f := fanOut{out: ".", inputs: []string{"specs/src"}}
+	prepare := func(collect ...string) error {
+		f.collect = collect
+		return f.prepareOut(t.Context(), f.jobs())
+	}
+	testenv.Check(t, prepare("."))
+
+	ct.Run(t, dir, "echo mine >src/main.go")
+	testenv.Contains(t, fmt.Sprint(prepare("log", ".")), "src is not the result")
+	testenv.Contains(t, fmt.Sprint(prepare("/repo/main.go")), "src/main.go is not the result")
+	testenv.Check(t, prepare("log"))
+
+	testenv.Check(t, f.markCollected("src"))
+	testenv.Check(t, prepare("main.go", "."))
+
+	ct.Run(t, dir, "mv src old; mkdir src; echo mine >src/main.go")
+	testenv.Contains(t, fmt.Sprint(prepare(".")), "src is not the result")
 }
 
 func TestAJobsDirectoryIsBelowOut(t *testing.T) {

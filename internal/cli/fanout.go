@@ -87,6 +87,7 @@ func (f *fanOut) check(cmd *cobra.Command, args []string) error {
 	// A glob that wasn't quoted arrives as its files.
 	for _, pattern := range slices.Concat(f.patterns, before) {
 		matches, err := filepath.Glob(pattern)
+		matches = slices.DeleteFunc(matches, func(match string) bool { return slices.Contains(strings.Split(match, "/"), markerDir) })
 		if _, missing := os.Stat(pattern); missing == nil {
 			matches, err = []string{pattern}, nil
 		}

@@ -18,12 +18,16 @@ func TestCollectLosesNothing(t *testing.T) {
 	contains(t, fmt.Sprint(got.status, got.stderr), "1forkd: the output "+patch+" overlaps the input "+patch)
 	equal(t, "the patch", readFile(t, patch), "precious")
 
-	writeFile(t, dir+"/out/a.patch/earlier", "1")
+	mine := writeFile(t, dir+"/mine/a.patch/source", "precious")
+	contains(t, fork(dir+"/mine", "true").stderr, "is not the result of an earlier --collect")
+	equal(t, "the user's file", readFile(t, mine), "precious")
+
+	equal(t, "the first status", fork(dir+"/out", "touch", "earlier").status, 0)
 	contains(t, fork(dir+"/out", "rmdir", "/mnt").stderr, "still the result of an earlier run")
-	equal(t, "the results after a failure", listing(t, dir+"/out"), "/a.patch/earlier 1\n")
+	equal(t, "the results after a failure", listing(t, dir+"/out/a.patch"), "/earlier 0\n")
 	equal(t, "the status", fork(dir+"/out", "touch", "later").status, 0)
-	equal(t, "the results", listing(t, dir+"/out"), "/a.patch/later 0\n")
+	equal(t, "the results", listing(t, dir+"/out/a.patch"), "/later 0\n")
 	entries, err := os.ReadDir(dir + "/out")
 	check(t, err)
-	equal(t, "the entries of --out", len(entries), 1)
+	equal(t, "the entries of --out, with the directory of markers", len(entries), 2)
 }
