@@ -21,6 +21,7 @@ type ChangeEntry struct {
 	Replaces []string `json:"replaces,omitempty" doc:"The local states that hold no local change"`
 	OldModes []uint32 `json:"old_modes,omitempty" doc:"The earlier permissions, if the sandbox has changed them"`
 	Synced   bool     `json:"synced,omitempty" doc:"The local directory has had this version, so a local change is no conflict and stays"`
+	Applied  bool     `json:"applied,omitempty" doc:"An earlier apply has made this change, so only a forced apply makes it again"`
 }
 
 // AppliedRequest reports the entries that a client has applied.

@@ -80,7 +80,8 @@ func (s *Sandbox) ChangesPatch(ctx context.Context, options PatchOptions) (io.Re
 type ApplyOptions struct {
 	// Since is as in ChangesOptions.
 	Since string
-	// Force takes the sandbox's version of each path that is in conflict.
+	// Force takes the sandbox's version of each path that is in conflict, and
+	// makes the changes of an earlier apply again where they were reverted.
 	Force bool
 	// OutsideLinks is as in CopyOptions.
 	OutsideLinks bool
@@ -115,17 +116,16 @@ func (s *Sandbox) ApplyChanges(ctx context.Context, path, dir string, options Ap
 	}
 	defer bundle.Close()
 
-	// An empty directory has nothing to lose.
-	refused, err := bundle.Apply(local, changeset.ApplyOptions{Force: options.Force || empty, OutsideLinks: options.OutsideLinks})
+	refused, err := bundle.Apply(local, changeset.ApplyOptions{Force: options.Force, OutsideLinks: options.OutsideLinks})
 	if _, conflict := errors.AsType[*ConflictError](err); conflict {
 		return api.Changes{}, api.Errorf(api.CodeConflict, "%w", err)
 	} else if err != nil {
 		return api.Changes{}, err
 	}
-	if len(bundle.Entries) > 0 {
+	if entries := bundle.EntriesWithout(refused); len(entries) > 0 {
 		// The changes are made. Without this record, a later apply may only report a conflict.
 		route := s.path("/changes/applied?") + url.Values{"path": {path}, "local": {local}}.Encode()
-		_ = s.client.act(ctx, http.MethodPost, route, api.AppliedRequest{Entries: bundle.Entries})
+		_ = s.client.act(ctx, http.MethodPost, route, api.AppliedRequest{Entries: entries})
 	}
 	if len(refused) > 0 {
 		return bundle.Changes, fmt.Errorf("%w %s: %q", ErrOutsideLinks, dir, refused)

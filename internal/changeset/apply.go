@@ -12,12 +12,14 @@ import (
 	"slices"
 	"syscall"
 
+	"github.com/forkd-go/forkd/api"
 	"github.com/forkd-go/forkd/internal/tartree"
 )
 
 // ApplyOptions relax the checks of Apply.
 type ApplyOptions struct {
-	// Force takes the sandbox's version of each path that is in conflict.
+	// Force takes the sandbox's version of each path that is in conflict, and
+	// makes the changes of an earlier apply again where they were reverted.
 	Force bool
 	// OutsideLinks also makes the links that lead out of the directory.
 	OutsideLinks bool
@@ -51,47 +53,84 @@ func (b *Bundle) Apply(dir string, options ApplyOptions) (refusedLinks []string,
 		return nil, err
 	}
 	defer root.Close()
-	p, err := makePlan(root, b)
+	p, err := makePlan(root, b, options)
 	if err != nil {
 		return nil, err
 	}
 	if len(p.conflicts) > 0 && !options.Force {
 		return nil, &ConflictError{Dir: dir, Paths: slices.Sorted(maps.Keys(p.conflicts))}
 	}
-	a := applier{plan: p, ApplyOptions: options}
-	err = a.run()
-	return a.refusedLinks, err
+	a := applier{plan: p, readOnly: map[string]fs.FileMode{}}
+	return slices.Sorted(maps.Keys(p.refused)), a.run()
+}
+
+// EntriesWithout returns the entries that Apply did not leave out for the refused links.
+func (b *Bundle) EntriesWithout(refusedLinks []string) []api.ChangeEntry {
+	refused := map[string]bool{}
+	for _, name := range refusedLinks {
+		refused[name] = true
+	}
+	return slices.DeleteFunc(slices.Clone(b.Entries), func(e api.ChangeEntry) bool { return atOrBelow(refused, string(e.Path)) })
 }
 
 // An applier carries out a plan.
 type applier struct {
 	*plan
-	ApplyOptions
-	refusedLinks []string
+	readOnly map[string]fs.FileMode // the modes of the directories that unlock made writable
 }
 
 func (a *applier) run() error {
 	forward := a.ordered()
 	backward := slices.Clone(forward)
 	slices.Reverse(backward)
-	defer func() {
-		for _, s := range forward {
-			if s.staged != "" {
-				_ = a.root.Remove(s.staged) // the caller hears of the failure that left it
+	var err error
+	phase := func(steps []*step, do func(*step) error) {
+		for _, s := range steps {
+			if err != nil {
+				return
 			}
-		}
-	}()
-	for _, phase := range []struct {
-		steps []*step
-		do    func(*step) error
-	}{{forward, a.stage}, {backward, a.remove}, {forward, a.create}, {backward, a.setMode}} {
-		for _, s := range phase.steps {
-			if err := phase.do(s); err != nil {
-				return fmt.Errorf("apply the change to %q: %w", s.name, err)
+			if failure := do(s); failure != nil {
+				err = fmt.Errorf("apply the change to %q: %w", s.name, failure)
 			}
 		}
 	}
-	return nil
+	phase(forward, a.unlock)
+	phase(forward, a.stage)
+	phase(backward, a.remove)
+	phase(forward, a.create)
+	err = errors.Join(err, a.cleanUp())
+	phase(backward, a.setMode)
+	return err
+}
+
+// unlock lets the owner write to the directory in which a step adds or removes a name.
+func (a *applier) unlock(s *step) error {
+	dir, _, err := a.descend(s.name)
+	if err != nil {
+		return err
+	}
+	info, err := a.root.Lstat(dir)
+	if err != nil || info.Mode()&0o200 != 0 {
+		return err
+	}
+	a.readOnly[dir] = info.Mode()
+	return a.root.Chmod(dir, info.Mode()|0o200)
+}
+
+// cleanUp removes what is still staged, and undoes unlock.
+func (a *applier) cleanUp() error {
+	var failures []error
+	for _, s := range a.steps {
+		if s.staged != "" {
+			_ = a.root.Remove(s.staged) // the caller hears of the failure that left it
+		}
+	}
+	for dir, mode := range a.readOnly {
+		if reached, _, _ := a.descend(dir + "/"); reached == dir { // a step may have removed it
+			failures = append(failures, a.root.Chmod(dir, mode))
+		}
+	}
+	return errors.Join(failures...)
 }
 
 // stage writes the content as near to its place as it can, so that a rename
@@ -105,20 +144,18 @@ func (a *applier) stage(s *step) error {
 		return err
 	}
 	s.staged = tartree.TempName(path.Join(dir, path.Base(s.name)))
-	content := io.NewSectionReader(s.content, 0, s.content.Size())
 	if s.to.Kind == Link {
-		// A target that is too long is refused by the kernel.
-		target, err := io.ReadAll(io.LimitReader(content, syscall.PathMax))
+		target, err := s.target()
 		if err != nil {
 			return err
 		}
-		return a.root.Symlink(string(target), s.staged)
+		return a.root.Symlink(target, s.staged)
 	}
 	f, err := a.root.OpenFile(s.staged, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
 	if err != nil {
 		return err
 	}
-	_, err = io.Copy(f, content)
+	_, err = io.Copy(f, io.NewSectionReader(s.content, 0, s.content.Size()))
 	return errors.Join(err, f.Chmod(fs.FileMode(s.to.Mode)), f.Close())
 }
 
@@ -145,17 +182,11 @@ func (a *applier) create(s *step) error {
 		return err
 	}
 	if newDir {
-		return a.root.Mkdir(s.name, 0o700)
-	}
-	if s.to.Kind == Link && !a.OutsideLinks {
-		target, err := a.root.Readlink(s.staged)
-		if err != nil {
+		// It exists already if only the case of its name has changed.
+		if reached, _, err := a.descend(s.name + "/"); err != nil || reached == s.name {
 			return err
 		}
-		if tartree.LeadsOut(a.root, s.name, target) {
-			a.refusedLinks = append(a.refusedLinks, s.name)
-			return nil
-		}
+		return a.root.Mkdir(s.name, fs.FileMode(s.to.Mode)|0o700)
 	}
 	if err := a.root.Rename(s.staged, s.name); err != nil {
 		return err

@@ -76,7 +76,7 @@ func (b *bundleWriter) addPair(p Pair) error {
 		return blameGuest(err)
 	}
 	old := p.Old
-	if now.equal(old) && p.newApply {
+	if now.equal(old) && p.appliedSinceStart {
 		old = b.applied[file].Version // the guest may have undone a change that was applied
 	}
 	if now.equal(old) {
@@ -94,16 +94,37 @@ func (b *bundleWriter) addPair(p Pair) error {
 	return b.writeMember(member, content)
 }
 
-// entry lists the versions that the local directory may have without having
-// changed: that of the starting point, and those that it has shared with the guest.
+// entry tells the client which local versions hold no local change: that of the
+// starting point, and those that the directory has shared with the guest.
+//
+// In these examples, a file has version A at the starting point:
+//
+//	Events                            State  Replaces  Synced  Applied
+//	guest writes B                    B      A         no      no
+//	guest writes B, apply             B      A, B      yes     yes
+//	guest writes B, apply, writes C   C      A, B      no      no
+//	guest writes B, apply, writes A   A      A, B      no      no
+//	guest writes U, see below         U      A, U      yes     no
+//
+// The fourth row has an entry only because of the apply, which must be undone.
+// In the last row, U was uploaded or applied before the starting point.
 func (b *bundleWriter) entry(p Pair, now Version) api.ChangeEntry {
 	e := api.ChangeEntry{Path: []byte(p.Name), State: now.state(), Mode: now.Mode}
 	known := []Version{p.Old}
-	for _, notes := range []map[string]note{b.uploaded, b.applied} { // the older comes first
-		if n, ok := notes[b.absolute(p.Candidate)]; ok {
-			known = append(known, n.Version)
-			e.Synced = n.equal(now)
-		}
+	if uploaded, ok := b.uploaded[b.absolute(p.Candidate)]; ok {
+		known = append(known, uploaded.Version)
+		e.Synced = uploaded.equal(now)
+	}
+	// An upload erases the record of an apply, so an apply on record is the later of the two.
+	if applied, ok := b.applied[b.absolute(p.Candidate)]; ok {
+		known = append(known, applied.Version)
+		e.Synced = applied.equal(now)
+		e.Applied = e.Synced && p.appliedSinceStart
+	}
+	// An apply that is interrupted in a change to or from a directory leaves the path absent.
+	changesType := slices.ContainsFunc(known, func(v Version) bool { return (v.Kind == Dir) != (now.Kind == Dir) })
+	if now.Kind != Absent && (changesType || b.ForEmptyDir) {
+		known = append(known, absent)
 	}
 	for _, v := range known {
 		if !slices.Contains(e.Replaces, v.state()) {

@@ -10,9 +10,12 @@ import (
 	"maps"
 	"os"
 	"path/filepath"
+	"runtime"
 	"slices"
 	"strings"
 	"testing"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/forkd-go/forkd/api"
 	"github.com/forkd-go/forkd/internal/changeset"
@@ -33,11 +36,26 @@ func bundleOf(t *testing.T, c *changeset.Comparison) *changeset.Bundle {
 	return b
 }
 
+// applyUnprivileged applies on a thread that has no capabilities, so that permissions bind root too.
+func applyUnprivileged(b *changeset.Bundle, dir string, options changeset.ApplyOptions) (refused []string, err error) {
+	done := make(chan struct{})
+	go func() {
+		defer close(done)
+		runtime.LockOSThread() // the thread ends with the goroutine
+		var none [2]unix.CapUserData
+		if err = unix.Capset(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &none[0]); err == nil {
+			refused, err = b.Apply(dir, options)
+		}
+	}()
+	<-done
+	return refused, err
+}
+
 // apply returns the conflicts. If there are any, it checks that nothing changed.
 func apply(t *testing.T, b *changeset.Bundle, dir string, force bool) []string {
 	t.Helper()
 	before := ct.Describe(t, dir)
-	refused, err := b.Apply(dir, changeset.ApplyOptions{Force: force})
+	refused, err := applyUnprivileged(b, dir, changeset.ApplyOptions{Force: force})
 	if conflict, ok := errors.AsType[*changeset.ConflictError](err); ok {
 		testenv.Equal(t, "the directory after a conflict", ct.Describe(t, dir), before)
 		return conflict.Paths
@@ -147,11 +165,49 @@ func TestApplyingAgain(t *testing.T) {
 	s.step(t, local, "echo 2 >f; echo 0 >undone; rm temporary", "")
 	expectTree(t, local, start, "echo 2 >f")
 
-	s.step(t, local, "", "echo 0 >f") // the user reverts, and applies the change again
-	expectTree(t, local, start, "echo 2 >f")
+	s.step(t, local, "echo 1 >junk", "")
+	s.step(t, local, "", "echo 0 >f; rm junk")
+	expectTree(t, local, start)
+	s.apply(t, local, true)
+	expectTree(t, local, start, "echo 2 >f; echo 1 >junk")
+	ct.Run(t, local, "rm junk")
 	s.step(t, local, "", "echo mine >f")
 	expectTree(t, local, start, "echo mine >f")
 	s.step(t, local, "echo 3 >f", "", "f")
+}
+
+func TestAForkUndoesAChangeOfItsParent(t *testing.T) {
+	local, s := ct.Machine(t, "echo 0 >f")+ct.Root, newSession(t, "")
+	s.upload(t, local, true)
+	ct.Run(t, s.guest+ct.Root, "echo parent >f")
+	s.fork(t)
+	s.step(t, local, "echo 0 >f", "echo parent >f")
+	expectTree(t, local, "echo 0 >f")
+}
+
+func TestTwoAppliesToAnEmptyDirectory(t *testing.T) {
+	bundle := func(change string) *changeset.Bundle {
+		c := ct.Compare(t, ct.Machine(t, "echo 0 >f"), ct.Machine(t, change))
+		c.ForEmptyDir = true
+		return bundleOf(t, c)
+	}
+	local, first, second := t.TempDir(), bundle("echo 1 >f"), bundle("echo 2 >f")
+	testenv.Equal(t, "the conflicts", fmt.Sprint(apply(t, first, local, false), apply(t, second, local, false)), "[] [f]")
+	expectTree(t, local, "echo 1 >f")
+}
+
+func TestAPatchTakesTheOnlyUpload(t *testing.T) {
+	s := newSession(t, "")
+	added := func() string {
+		c := ct.New(t, s.start, s.guest)
+		c.ForPatch = true
+		check(t, c.UseHistories("/elsewhere", s.atStart, s.nowInGuest))
+		return fmt.Sprint(bundleOf(t, ct.Finish(t, c, ct.Listing(t, s.start), ct.Listing(t, s.guest))).Changes.Added)
+	}
+	s.upload(t, ct.Machine(t, "echo 1 >f")+ct.Root, false)
+	testenv.Equal(t, "added by one upload", added(), "[]")
+	s.upload(t, ct.Machine(t, "echo 1 >g")+ct.Root, false)
+	testenv.Equal(t, "added by two uploads", added(), "[/repo/f /repo/g]")
 }
 
 func TestAnUploadFromElsewhereIsAChange(t *testing.T) {
@@ -218,6 +274,39 @@ func TestLinksThatLeadOut(t *testing.T) {
 	expectTree(t, local, "ln -s .. mine", inside, outside)
 }
 
+func TestARefusedLinkReplacesNothing(t *testing.T) {
+	// The link d/l would look like the harmless a/b/l until d is replaced.
+	const start = "mkdir -p a/b dir; echo 1 >dir/f; ln -s ../.. a/b/l; ln -s a/b d"
+	const allowed, outside = "rm d; mkdir d", "rm -r dir; ln -s /etc dir; ln -s ../.. d/l"
+	local := ct.Machine(t, start) + ct.Root
+	b := bundleOf(t, ct.Compare(t, ct.Machine(t, start), ct.Machine(t, start, allowed, outside)))
+	refused, err := b.Apply(local, changeset.ApplyOptions{})
+	check(t, err)
+	testenv.Equal(t, "the links left out", fmt.Sprint(refused), "[d/l dir]")
+	expectTree(t, local, start, allowed)
+	if made := b.EntriesWithout(refused); len(made) != 1 || string(made[0].Path) != "d" {
+		t.Errorf("got the applied entries %v, want only that of d", made)
+	}
+}
+
+func TestAFailedApplyLeavesANewDirectoryItsMode(t *testing.T) {
+	defer unix.Umask(unix.Umask(0o022))
+	// The file can't be made, because its parent is a link.
+	digest, local := strings.Repeat("0", 64), t.TempDir()
+	manifest, err := json.Marshal(api.ChangeManifest{Entries: []api.ChangeEntry{
+		{Path: []byte("d"), State: "dir", Mode: 0o750},
+		{Path: []byte("l"), State: "link:" + digest, Member: "text"},
+		{Path: []byte("l/f"), State: "file:" + digest, Member: "text"},
+	}})
+	check(t, err)
+	b, err := changeset.ReadBundle(tarOf(t, "text", "d", api.ManifestName, string(manifest)))
+	check(t, err)
+	defer b.Close()
+	_, err = b.Apply(local, changeset.ApplyOptions{Force: true})
+	testenv.Contains(t, fmt.Sprint(err), `"l/f"`)
+	expectTree(t, local, "mkdir -m 750 d; ln -s d l")
+}
+
 func tarOf(t *testing.T, namesAndContents ...string) *bytes.Buffer {
 	var stream bytes.Buffer
 	w := tar.NewWriter(&stream)
@@ -277,7 +366,7 @@ func TestAFailureToStageChangesNothing(t *testing.T) {
 	b, err := changeset.ReadBundle(tarOf(t, "long", strings.Repeat("x", 5000), api.ManifestName, string(manifest)))
 	check(t, err)
 	defer b.Close()
-	_, err = b.Apply(local, changeset.ApplyOptions{Force: true})
+	_, err = b.Apply(local, changeset.ApplyOptions{Force: true, OutsideLinks: true})
 	testenv.Contains(t, fmt.Sprint(err), `"c"`, "too long")
 	expectTree(t, local, "echo 1 >a")
 }

@@ -17,8 +17,14 @@ type Comparison struct {
 	// Start is the machine at the starting point, and Guest is the sandbox.
 	Start, Guest Tree
 	Cache        *Cache
+	// ForPatch says that the local directory is only a guess, because a patch
+	// can be applied anywhere.
+	ForPatch bool
+	// ForEmptyDir says that the local directory never had the starting point's
+	// files, so a file that it lacks is not a local deletion.
+	ForEmptyDir bool
 
-	uploaded, applied map[string]note // all notes, by absolute path
+	uploaded, applied map[string]sharedVersion // by absolute path
 	candidates        map[string]*Candidate
 	size              int
 	sorted            []*Candidate
@@ -31,8 +37,7 @@ type Candidate struct {
 	// Start and Guest are what the listings of the two machines say.
 	Start, Guest Listed
 
-	// These say that the path was uploaded or applied after the starting point.
-	newUpload, newApply bool
+	uploadedSinceStart, appliedSinceStart bool
 }
 
 // Listed is a listing's description of a file.
@@ -49,17 +54,17 @@ const maxCandidateBytes = 64 << 20
 // point is compared with the version that was uploaded.
 func (c *Comparison) UseHistories(local string, start, guest Histories) error {
 	own := HistoryName(local, c.Root)
-	uploader := guest.uploader(own, c.Root)
+	uploader := guest.uploader(own, c.Root, c.ForPatch)
 	c.uploaded, c.applied = guest.get(uploader).uploaded, guest.get(own).applied
-	err := c.addNewNotes(start.get(uploader).uploaded, c.uploaded, func(found *Candidate) { found.newUpload = true })
+	err := c.addShared(start.get(uploader).uploaded, c.uploaded, func(found *Candidate) { found.uploadedSinceStart = true })
 	if err != nil {
 		return err
 	}
-	return c.addNewNotes(start.get(own).applied, c.applied, func(found *Candidate) { found.newApply = true })
+	return c.addShared(start.get(own).applied, c.applied, func(found *Candidate) { found.appliedSinceStart = true })
 }
 
-// addNewNotes adds the paths whose notes are new, and the directories above them.
-func (c *Comparison) addNewNotes(old, now map[string]note, mark func(*Candidate)) error {
+// addShared adds the paths that were shared after the starting point, and the directories above them.
+func (c *Comparison) addShared(old, now map[string]sharedVersion, mark func(*Candidate)) error {
 	for file, n := range now {
 		name, ok := below(c.Root, file)
 		if !ok || old[file] == n {
@@ -118,21 +123,29 @@ func (c *Comparison) Finish() error {
 	c.sorted = slices.SortedFunc(maps.Values(c.candidates), func(a, b *Candidate) int {
 		return strings.Compare(strings.ReplaceAll(a.Name, "/", "\x00"), strings.ReplaceAll(b.Name, "/", "\x00"))
 	})
-	hidden, err := c.mountPoints()
+	mounted, err := c.mountPoints()
 	if err != nil {
 		return err
 	}
-	c.sorted = slices.DeleteFunc(c.sorted, func(found *Candidate) bool {
-		// An upload follows a link that is in the place of one of its directories.
-		followed := found.newUpload && c.uploaded[c.absolute(found)].Kind == Dir &&
-			found.Start.Type == api.TypeSymlink && found.Guest.Type == api.TypeSymlink
-		isGits := slices.Contains(strings.Split(strings.ToLower(found.Name), "/"), ".git")
-		if followed || isGits || hidden[path.Dir(found.Name)] {
-			hidden[found.Name] = true
+	var kept []*Candidate
+	dropped := map[string]bool{}
+	for _, found := range c.sorted {
+		isGitDir := slices.Contains(strings.Split(strings.ToLower(found.Name), "/"), ".git")
+		if dropped[path.Dir(found.Name)] || mounted[found.Name] || isGitDir || c.uploadFollowedLink(found) {
+			dropped[found.Name] = true
+		} else {
+			kept = append(kept, found)
 		}
-		return hidden[found.Name]
-	})
+	}
+	c.sorted = kept
 	return nil
+}
+
+// uploadFollowedLink reports whether the guest has a link in the place of an
+// uploaded directory. The directory's files then went to the link's target.
+func (c *Comparison) uploadFollowedLink(found *Candidate) bool {
+	return found.uploadedSinceStart && c.uploaded[c.absolute(found)].Kind == Dir &&
+		found.Start.Type == api.TypeSymlink && found.Guest.Type == api.TypeSymlink
 }
 
 // mountPoints finds the candidates that exist although the guest's listing
@@ -183,7 +196,7 @@ func (c *Comparison) Each(limit int64, visit func(Pair) error) error {
 	var startFiles, guestFiles []string
 	for _, found := range c.sorted {
 		// An uploaded file has replaced whatever the starting point had.
-		if found.Start.Type != "" && (!found.newUpload || found.Start.Type == api.TypeDir) {
+		if found.Start.Type != "" && (!found.uploadedSinceStart || found.Start.Type == api.TypeDir) {
 			startFiles = append(startFiles, c.absolute(found))
 		}
 		if found.Guest.Type != "" {
@@ -224,7 +237,7 @@ func (c *Comparison) read(found *Candidate, start, guest *treeReader, limit int6
 		return pair, blameGuest(err)
 	}
 	// An upload leaves the mode of a directory that exists.
-	if uploaded := c.uploaded[file].Version; found.newUpload && (uploaded.Kind != Dir || old.Kind != Dir) {
+	if uploaded := c.uploaded[file].Version; found.uploadedSinceStart && (uploaded.Kind != Dir || old.Kind != Dir) {
 		pair.Old, pair.OldContent = uploaded, nil
 		if limit > 0 {
 			pair.OldContent = c.Cache.content(uploaded)

@@ -19,6 +19,7 @@ import (
 
 // HistoryDir is the guest's directory of histories. They are kept in the guest
 // so that they follow its files through a fork, a rollback and a migration.
+// The guest can therefore forge them: see "Trust" in docs/changes.md.
 const HistoryDir = "/.forkd-sync"
 
 // MaxHistoryBytes bounds all the histories of one guest together.
@@ -28,20 +29,20 @@ const MaxHistoryBytes = 64 << 20
 // sandbox. It holds names and digests, and no content. Its maps are keyed by
 // absolute paths in the guest.
 type History struct {
-	uploaded map[string]note
-	applied  map[string]note
-	created  map[string]note // the directories that an upload had to make
+	uploaded map[string]sharedVersion
+	applied  map[string]sharedVersion
+	created  map[string]sharedVersion // the directories that an upload had to make
 }
 
-// A note is a version that both sides had.
-type note struct {
+// A sharedVersion is a version that the local directory and the guest both had.
+type sharedVersion struct {
 	Version
-	event string // a random name for the upload or the apply that wrote the note
+	event string // a random name for the upload or the apply that shared it
 }
 
 // NewHistory returns an empty history.
 func NewHistory() *History {
-	return &History{uploaded: map[string]note{}, applied: map[string]note{}, created: map[string]note{}}
+	return &History{uploaded: map[string]sharedVersion{}, applied: map[string]sharedVersion{}, created: map[string]sharedVersion{}}
 }
 
 // HistoryName returns the name of the history that pairs a local directory with
@@ -79,7 +80,7 @@ func ScanUpload(r io.Reader, cache *Cache) (Upload, error) {
 		}
 		if name := path.Clean(h.Name); isLocalName(name) && version.Kind != Absent {
 			upload[name] = version
-			size += len(name) + noteBytes
+			size += len(name) + recordBytes
 		}
 		if size > MaxHistoryBytes {
 			return nil, errors.New("the tar has too many files to record")
@@ -92,11 +93,11 @@ func ScanUpload(r io.Reader, cache *Cache) (Upload, error) {
 func (h *History) AddUpload(root string, upload Upload, created bool) {
 	event := newEvent()
 	for name, version := range upload {
-		h.uploaded[path.Join(root, name)] = note{version, event}
+		h.uploaded[path.Join(root, name)] = sharedVersion{version, event}
 		delete(h.applied, path.Join(root, name))
 	}
 	if created {
-		h.created[root] = note{Version{Kind: Dir}, event}
+		h.created[root] = sharedVersion{Version{Kind: Dir}, event}
 	}
 }
 
@@ -108,7 +109,7 @@ func (h *History) AddApplied(root string, entries []api.ChangeEntry) error {
 		if err != nil {
 			return err
 		}
-		h.applied[path.Join(root, name)] = note{version, event}
+		h.applied[path.Join(root, name)] = sharedVersion{version, event}
 	}
 	return nil
 }
@@ -123,28 +124,28 @@ func parseEntry(e api.ChangeEntry) (name string, v Version, err error) {
 
 func newEvent() string { return rand.Text()[:12] }
 
-// A history's file is a header and then its notes. A note is the fields
+// A history's file is a header and then its records. A record is the fields
 // "section event mode state git-id path", and ends with a NUL.
 const (
 	historyHeader = "forkd history 1\n"
-	noteBytes     = 140 // about the size of a note without its path
-	// maxNotes keeps a guest from filling the daemon's memory with tiny notes.
-	maxNotes = MaxHistoryBytes / noteBytes
+	recordBytes   = 140 // about the size of a record without its path
+	// maxRecords keeps a guest from filling the daemon's memory with tiny records.
+	maxRecords = MaxHistoryBytes / recordBytes
 )
 
-func countNotes(data []byte) int { return bytes.Count(data, []byte{0}) }
+func countRecords(data []byte) int { return bytes.Count(data, []byte{0}) }
 
 var gitIDPattern = regexp.MustCompile(`^([0-9a-f]{40})?$`)
 
-func (h *History) sections() map[string]map[string]note {
-	return map[string]map[string]note{"uploaded": h.uploaded, "applied": h.applied, "created": h.created}
+func (h *History) sections() map[string]map[string]sharedVersion {
+	return map[string]map[string]sharedVersion{"uploaded": h.uploaded, "applied": h.applied, "created": h.created}
 }
 
 // Encode returns the history's file.
 func (h *History) Encode() []byte {
 	data := []byte(historyHeader)
-	for section, notes := range h.sections() {
-		for file, n := range notes {
+	for section, records := range h.sections() {
+		for file, n := range records {
 			data = fmt.Appendf(data, "%s %s %o %s %s %s\x00", section, n.event, n.Mode, n.state(), n.GitID, file)
 		}
 	}
@@ -157,11 +158,11 @@ func DecodeHistory(data []byte) *History {
 	h := NewHistory()
 	sections := h.sections()
 	data, ok := bytes.CutPrefix(data, []byte(historyHeader))
-	ok = ok && countNotes(data) <= maxNotes
+	ok = ok && countRecords(data) <= maxRecords
 	for ok && len(data) > 0 {
 		var record []byte
 		record, data, ok = bytes.Cut(data, []byte{0})
-		ok = ok && decodeNote(sections, string(record))
+		ok = ok && decodeRecord(sections, string(record))
 	}
 	if !ok {
 		return NewHistory()
@@ -169,20 +170,20 @@ func DecodeHistory(data []byte) *History {
 	return h
 }
 
-func decodeNote(sections map[string]map[string]note, record string) (ok bool) {
+func decodeRecord(sections map[string]map[string]sharedVersion, record string) (ok bool) {
 	fields := strings.SplitN(record, " ", 6)
 	if len(fields) != 6 {
 		return false
 	}
-	notes, event, state, gitID, file := sections[fields[0]], fields[1], fields[3], fields[4], fields[5]
+	records, event, state, gitID, file := sections[fields[0]], fields[1], fields[3], fields[4], fields[5]
 	mode, errMode := strconv.ParseUint(fields[2], 8, 32)
 	version, err := parseVersion(state, uint32(mode))
 	name, absolute := below("/", file)
-	if notes == nil || errMode != nil || err != nil || !gitIDPattern.MatchString(gitID) || !absolute || !isLocalName(name) {
+	if records == nil || errMode != nil || err != nil || !gitIDPattern.MatchString(gitID) || !absolute || !isLocalName(name) {
 		return false
 	}
 	version.GitID = gitID
-	notes[file] = note{version, event}
+	records[file] = sharedVersion{version, event}
 	return true
 }
 
@@ -191,7 +192,7 @@ type Histories map[string]*History
 
 // ReadHistories parses a tar of HistoryDir. It returns none if they are too large.
 func ReadHistories(r io.Reader) (Histories, error) {
-	all, notes := Histories{}, 0
+	all, records := Histories{}, 0
 	for members := tar.NewReader(r); ; {
 		h, err := members.Next()
 		if errors.Is(err, io.EOF) {
@@ -206,7 +207,7 @@ func ReadHistories(r io.Reader) (Histories, error) {
 		if err != nil {
 			return nil, err
 		}
-		if notes += countNotes(data); notes > maxNotes {
+		if records += countRecords(data); records > maxRecords {
 			return Histories{}, nil
 		}
 		all[h.Name] = DecodeHistory(data)
@@ -223,12 +224,11 @@ func (all Histories) get(name string) *History {
 // uploader returns the name of the history whose uploads are the starting point
 // of root. That is own, if its directory has uploaded anything there. Otherwise
 // it is the history of the upload that created root, since the local directory
-// is then likely to be a copy of the one that was uploaded.
-func (all Histories) uploader(own, root string) string {
-	for file := range all.get(own).uploaded {
-		if _, ok := below(root, file); ok {
-			return own
-		}
+// is then likely to be a copy of the one that was uploaded. Failing that, a
+// patch takes the only history that has uploads there.
+func (all Histories) uploader(own, root string, forPatch bool) string {
+	if all.get(own).hasUploadsBelow(root) {
+		return own
 	}
 	names := slices.Sorted(maps.Keys(all))
 	for dir := root; dir != "/"; dir = path.Dir(dir) {
@@ -238,5 +238,18 @@ func (all Histories) uploader(own, root string) string {
 			}
 		}
 	}
+	names = slices.DeleteFunc(names, func(name string) bool { return !all[name].hasUploadsBelow(root) })
+	if forPatch && len(names) == 1 {
+		return names[0]
+	}
 	return own
+}
+
+func (h *History) hasUploadsBelow(root string) bool {
+	for file := range h.uploaded {
+		if _, ok := below(root, file); ok {
+			return true
+		}
+	}
+	return false
 }

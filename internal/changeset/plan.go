@@ -10,9 +10,15 @@ import (
 	"os"
 	"path"
 	"slices"
+	"strings"
+	"syscall"
 
 	"github.com/forkd-go/forkd/api"
+	"github.com/forkd-go/forkd/internal/tartree"
 )
+
+// sharedWrite is the write permission of the group and of others.
+const sharedWrite = 0o022
 
 // A step takes one local path from one version to another.
 type step struct {
@@ -28,20 +34,41 @@ func (s *step) removes() bool {
 	return s.from.Kind != Absent && (s.to.Kind == Absent || (s.from.Kind == Dir) != (s.to.Kind == Dir))
 }
 
+// target returns the content of a link. The kernel refuses one that is cut at PathMax.
+func (s *step) target() (string, error) {
+	target, err := io.ReadAll(io.NewSectionReader(s.content, 0, syscall.PathMax))
+	return string(target), err
+}
+
 // A plan is the result of the three-way comparison. Making it changes nothing.
 type plan struct {
+	ApplyOptions
 	root *os.Root
 	// steps are keyed by name. They include those that override a conflict.
 	steps     map[string]*step
 	conflicts map[string]bool
+	deleted   map[fileID]bool // the local files that steps delete
+	refused   map[string]bool // the links that are left out
 }
 
-func makePlan(root *os.Root, b *Bundle) (*plan, error) {
-	p := &plan{root: root, steps: map[string]*step{}, conflicts: map[string]bool{}}
-	for _, e := range b.Entries {
-		if err := p.addEntry(e, b.members[e.Member]); err != nil {
-			return nil, err
+func makePlan(root *os.Root, b *Bundle, options ApplyOptions) (*plan, error) {
+	p := &plan{
+		ApplyOptions: options, root: root, steps: map[string]*step{},
+		conflicts: map[string]bool{}, deleted: map[fileID]bool{}, refused: map[string]bool{},
+	}
+	// Deletions come first, because addEntry looks for them.
+	for _, deletions := range []bool{true, false} {
+		for _, e := range b.Entries {
+			if (e.State == absent.state()) != deletions {
+				continue
+			}
+			if err := p.addEntry(e, b.members[e.Member]); err != nil {
+				return nil, err
+			}
 		}
+	}
+	if err := p.refuseLinks(); err != nil {
+		return nil, err
 	}
 	for _, s := range p.ordered() {
 		if err := p.checkSurroundings(s); err != nil {
@@ -72,14 +99,25 @@ func (p *plan) addEntry(e api.ChangeEntry, content *io.SectionReader) error {
 	if err != nil {
 		return err
 	}
-	if changedLocally(e, to, local) {
+	id, err := p.identify(name, local)
+	if err != nil {
+		return err
+	}
+	if local.Kind == to.Kind && len(e.OldModes) == 0 {
+		to.Mode = local.Mode // only the user may have changed it
+	} else if local.Kind != Absent {
+		to.Mode &^= sharedWrite &^ local.Mode // never let more users write
+	}
+	switch {
+	case to.Kind != Absent && p.deleted[id]:
+		local = absent // the disk ignores case, and the file's old name is to be deleted
+	case e.Applied && !p.Force:
+		return nil
+	case changedLocally(e, to, local):
 		if e.Synced {
 			return nil
 		}
 		p.conflicts[name] = true
-	}
-	if local.Kind == to.Kind && len(e.OldModes) == 0 {
-		to.Mode = local.Mode // only the user may have changed it
 	}
 	if local.equal(to) {
 		return nil
@@ -89,7 +127,78 @@ func (p *plan) addEntry(e api.ChangeEntry, content *io.SectionReader) error {
 		s.content = content
 	}
 	p.steps[name] = s
+	if to.Kind == Absent {
+		p.deleted[id] = true
+	}
 	return nil
+}
+
+// A fileID is the same for all spellings of one name on a disk that ignores case.
+type fileID struct {
+	device, inode uint64
+	name          string // in lower case, and set only to tell hard links apart
+}
+
+// identify returns the zero fileID for an absent file.
+func (p *plan) identify(name string, local Version) (fileID, error) {
+	if local.Kind == Absent {
+		return fileID{}, nil
+	}
+	info, err := p.root.Lstat(name)
+	if err != nil {
+		return fileID{}, err
+	}
+	stat := info.Sys().(*syscall.Stat_t)
+	id := fileID{device: stat.Dev, inode: stat.Ino}
+	if stat.Nlink > 1 && local.Kind != Dir {
+		id.name = strings.ToLower(name)
+	}
+	return id, nil
+}
+
+// refuseLinks drops the step of each link that leads out. It also drops the
+// steps that would empty a directory to make way for such a link.
+func (p *plan) refuseLinks() error {
+	for name, s := range p.steps {
+		if p.OutsideLinks || s.to.Kind != Link || s.content == nil {
+			continue
+		}
+		target, err := s.target()
+		if err != nil {
+			return err
+		}
+		if p.leadsOut(name, target) {
+			p.refused[name] = true
+		}
+	}
+	for name := range p.steps {
+		if atOrBelow(p.refused, name) {
+			delete(p.steps, name)
+			delete(p.conflicts, name)
+		}
+	}
+	return nil
+}
+
+// leadsOut judges a link whose parent directories may not exist yet.
+func (p *plan) leadsOut(name, target string) bool {
+	if tartree.TargetLeadsOut(path.Dir(name), target) {
+		return true
+	}
+	destination := path.Join(path.Dir(name), target)
+	_, blocker, err := p.descend(destination + "/")
+	if s := p.steps[blocker]; s != nil && s.to.Kind != Link {
+		return false // any local link on the way is about to go
+	}
+	return err != nil || tartree.LeadsOut(p.root, tartree.TempName("link"), destination)
+}
+
+// atOrBelow reports whether names has name or a directory above it.
+func atOrBelow(names map[string]bool, name string) bool {
+	for !names[name] && name != path.Dir(name) {
+		name = path.Dir(name)
+	}
+	return names[name]
 }
 
 // changedLocally reports whether the entry would overwrite a local change.
@@ -101,8 +210,7 @@ func changedLocally(e api.ChangeEntry, to, local Version) bool {
 		return false
 	}
 	// The usual umasks differ in these bits, so they show no local change.
-	const umaskBits = 0o022
-	isLocal := func(mode uint32) bool { return mode&^umaskBits == local.Mode&^umaskBits }
+	isLocal := func(mode uint32) bool { return mode&^sharedWrite == local.Mode&^sharedWrite }
 	return !isLocal(e.Mode) && !slices.ContainsFunc(e.OldModes, isLocal)
 }
 

@@ -45,7 +45,7 @@ with what you copied.`,
 	flags.StringVar(&f.Path, "path", "", "the `path`, in place of the argument")
 	flags.StringVar(&f.Since, "since", "", "compare with this `snapshot`, which it descends from")
 	flags.StringVar(&f.applyTo, "apply", "", "make the changes in this local `directory`")
-	flags.BoolVar(&f.force, "force", false, "with --apply, take the sandbox's version of each file that is in conflict")
+	flags.BoolVar(&f.force, "force", false, "with --apply, take the sandbox's version of each file that is in conflict, and repeat changes that you reverted")
 	flags.BoolVar(&f.patch, "patch", false, "print a diff for git apply, without the files that .gitignore names")
 	flags.BoolVar(&f.outsideLinks, "outside-links", false, outsideLinksUsage)
 	flags.BoolVar(&f.tar, "tar", false, "write a tar of the added and modified files, relative to PATH; it holds no deletions")

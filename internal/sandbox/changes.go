@@ -43,7 +43,7 @@ func (s *Sandbox) WriteChanges(ctx context.Context, root, since string, w io.Wri
 }
 
 func (s *Sandbox) changes(ctx context.Context, root, since string) (changes api.Changes, absolute string, err error) {
-	err = s.besideStart(ctx, root, since, func(ctx context.Context, start, now *machine.Machine, root string) (err error) {
+	err = s.withStartMachine(ctx, root, since, func(ctx context.Context, start, now *machine.Machine, root string) (err error) {
 		absolute = root
 		changes, err = compare(walk(ctx, start, root), walk(ctx, now, root))
 		return err
@@ -51,9 +51,9 @@ func (s *Sandbox) changes(ctx context.Context, root, since string) (changes api.
 	return changes, absolute, err
 }
 
-// besideStart calls use with a machine at the starting point, the sandbox's own
+// withStartMachine calls use with a machine at the starting point, the sandbox's own
 // machine, and root as an absolute path.
-func (s *Sandbox) besideStart(ctx context.Context, root, since string, use func(ctx context.Context, start, now *machine.Machine, root string) error) error {
+func (s *Sandbox) withStartMachine(ctx context.Context, root, since string, use func(ctx context.Context, start, now *machine.Machine, root string) error) error {
 	if err := checkPaths(root); err != nil {
 		return err
 	}

@@ -19,8 +19,10 @@ type ChangesetOptions struct {
 	Root, Since string
 	// Local is the caller's name for the directory that the changes are for.
 	Local string
-	// IgnoreHistory makes uploaded files count as changes.
-	IgnoreHistory bool
+	// Empty says that Local is missing or empty. Uploaded files then count as changes.
+	Empty bool
+
+	forPatch bool
 }
 
 // WriteBundle writes the changes in the form that changeset.ReadBundle reads.
@@ -30,15 +32,17 @@ func (s *Sandbox) WriteBundle(ctx context.Context, o ChangesetOptions, w io.Writ
 
 // WritePatch writes the changes as a patch for git apply.
 func (s *Sandbox) WritePatch(ctx context.Context, o ChangesetOptions, outsideLinks bool, w io.Writer) error {
+	o.forPatch = true
 	return s.withComparison(ctx, o, func(ctx context.Context, c *changeset.Comparison) error {
 		return gitpatch.Write(ctx, w, c, outsideLinks)
 	})
 }
 
 func (s *Sandbox) withComparison(ctx context.Context, o ChangesetOptions, use func(context.Context, *changeset.Comparison) error) error {
-	return s.besideStart(ctx, o.Root, o.Since, func(ctx context.Context, start, now *machine.Machine, root string) error {
+	return s.withStartMachine(ctx, o.Root, o.Since, func(ctx context.Context, start, now *machine.Machine, root string) error {
 		c := &changeset.Comparison{Root: root, Start: treeOf(ctx, start), Guest: treeOf(ctx, now), Cache: s.uploadCache()}
-		if !o.IgnoreHistory {
+		c.ForPatch, c.ForEmptyDir = o.forPatch, o.Empty
+		if !o.Empty {
 			if err := useHistories(ctx, c, o.Local, start, now); err != nil {
 				return err
 			}

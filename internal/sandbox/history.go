@@ -4,8 +4,8 @@ import (
 	"bytes"
 	"context"
 	"errors"
-	"fmt"
 	"io"
+	"log/slog"
 	"path"
 	"path/filepath"
 	"strings"
@@ -29,9 +29,10 @@ func (s *Sandbox) uploadCache() *changeset.Cache {
 	return changeset.NewCache(filepath.Join(s.manager.sandboxDir(s.id), "uploads"))
 }
 
-// WriteBase is WriteTree for the content of the caller's directory local. It
-// records the files, so that the changes for local are found from them.
-func (s *Sandbox) WriteBase(ctx context.Context, dir, local string, tar io.Reader, user string) error {
+// WriteRecordedTree is WriteTree for the content of the caller's directory local. It
+// records the files, so that the changes for local are found from them. The
+// upload succeeds even if it can't be recorded, as on a full or read-only root disk.
+func (s *Sandbox) WriteRecordedTree(ctx context.Context, dir, local string, tar io.Reader, user string) error {
 	_, err := s.Stat(ctx, dir, true)
 	created := api.CodeOf(err) == api.CodeNotFound // WriteTree reports any other failure
 
@@ -55,7 +56,7 @@ func (s *Sandbox) WriteBase(ctx context.Context, dir, local string, tar io.Reade
 		return nil
 	})
 	if err != nil {
-		return fmt.Errorf("%s was uploaded, but not recorded as a starting point: %w", dir, err)
+		slog.Warn("an upload was not recorded as a starting point", "id", s.id, "path", dir, "error", err)
 	}
 	return nil
 }

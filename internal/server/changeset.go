@@ -36,7 +36,7 @@ func (s *server) addChangesetRoutes() {
 			Empty bool `query:"empty" doc:"The caller's directory is empty, so uploaded files count as changes"`
 		}, out *body) error {
 			options := in.options()
-			options.IgnoreHistory = in.Empty
+			options.Empty = in.Empty
 			return in.sandbox.WriteBundle(ctx, options, out)
 		})
 
@@ -55,7 +55,7 @@ func (s *server) addChangesetRoutes() {
 			User string `query:"user" doc:"The owner; the image's user by default"`
 		}) error {
 			_, err := upload(s, &in.Upload, func(tar io.Reader) (any, error) {
-				return nil, in.sandbox.WriteBase(ctx, in.Path, in.Local, tar, in.User)
+				return nil, in.sandbox.WriteRecordedTree(ctx, in.Path, in.Local, tar, in.User)
 			})
 			return err
 		})

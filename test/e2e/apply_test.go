@@ -54,3 +54,22 @@ func TestChangesSinceTheForkComeHome(t *testing.T) {
 	equal(t, "the changes", shared.cli(t, "changes", s.ID, "/repo", "--apply", repo), "D /repo/answer")
 	equal(t, "the files", listing(t, repo), "/test.sh 4\n")
 }
+
+func TestARefusedLinkComesHomeOnARetry(t *testing.T) {
+	t.Parallel()
+	s, repo := python.child(t), ct.Machine(t, "mkdir d; echo 1 >d/f")+ct.Root
+	shared.cli(t, "cp", repo, s.ID+":/project")
+	sh(t, s, "cd /project; rm -r d; ln -s /etc d")
+	contains(t, shared.try(t, nil, "changes", s.ID, "/project", "--apply", repo).stderr, "--outside-links")
+	equal(t, "the files", listing(t, repo), "/d/f 2\n")
+	shared.cli(t, "changes", s.ID, "/project", "--apply", repo, "--outside-links")
+	equal(t, "the link", ct.Run(t, repo, "readlink d"), "/etc\n")
+}
+
+func TestAnUploadNeedsNoRecord(t *testing.T) {
+	t.Parallel()
+	s := python.child(t)
+	sh(t, s, "touch /.forkd-sync") // a file is in the way of the record
+	shared.cli(t, "cp", ct.Machine(t, "echo 1 >f")+ct.Root, s.ID+":/project")
+	equal(t, "the file", get(t, s, "/project/f"), "1\n")
+}

@@ -41,6 +41,13 @@ func Run(t testing.TB, dir, script string) string {
 func Machine(t testing.TB, scripts ...string) string {
 	t.Helper()
 	machine := t.TempDir()
+	t.Cleanup(func() { // only root can empty a read-only directory
+		walk(t, machine, func(name string, info fs.FileInfo) {
+			if info.IsDir() {
+				_ = os.Chmod(machine+name, 0o700) // the removal reports what this fails to allow
+			}
+		})
+	})
 	Run(t, machine+Root, strings.Join(scripts, "\n"))
 	return machine
 }

@@ -67,3 +67,28 @@ def test_a_patch_and_a_second_apply(tmp_path: Path) -> None:
         (repo / "g").write_text("mine")
         sandbox.apply_changes("/repo", repo)
     assert [(repo / name).read_text() for name in "fg"] == ["2\n", "mine"]
+
+
+def test_a_refused_link_a_cleanup_and_a_path_with_dots(tmp_path: Path) -> None:
+    start = "mkdir -p a/b dir; echo 0 >dir/f; echo 0 >f; ln -s ../.. a/b/l; ln -s a/b d"
+    repo = run(tmp_path / "repo", start)
+    with forkd.Sandbox() as sandbox:
+        sandbox.files.upload(repo, "/repo")
+        work = "rm -r dir d; ln -s /etc dir; mkdir d; ln -s ../.. d/l; echo 1 >junk"
+        sandbox.commands.run(work, cwd="/repo").check()
+        with pytest.raises(forkd.ForkdError, match=r"\['d/l', 'dir'\]"):
+            sandbox.apply_changes("/repo", repo)
+        assert (repo / "dir/f").read_text() == "0\n"
+
+        (repo / "junk").unlink()
+        sandbox.apply_changes("/repo", repo, outside_links=True)
+        assert os.readlink(repo / "dir") == "/etc"
+        assert not (repo / "junk").exists()
+        sandbox.apply_changes("/repo", repo, force=True)
+        assert (repo / "junk").exists()
+
+        sandbox.files.write("/repo/f", "theirs")
+        (repo / "f").write_text("mine")
+        with pytest.raises(forkd.ApplyConflictError):
+            sandbox.apply_changes("/repo", tmp_path / "missing/../repo")
+        assert (repo / "f").read_text() == "mine"

@@ -5,7 +5,7 @@
 import { createHash } from "node:crypto";
 import { createReadStream } from "node:fs";
 import { chmod, type FileHandle, lstat, mkdir, readdir, readlink, realpath, rename, rm, rmdir, symlink, unlink, writeFile } from "node:fs/promises";
-import { join, relative, sep } from "node:path";
+import { basename, dirname, join, relative, resolve, sep } from "node:path";
 import { ApplyConflictError, ForkdError } from "./errors.js";
 import { contentOf, type DownloadOptions, draftIn, leadsOut, partsOf, unless, withArchive } from "./local.js";
 import { asBytes, bytesOf, type RawPath, rawOf, textOf } from "./rawpath.js";
@@ -16,7 +16,7 @@ import type { Changes, Snapshot } from "./types.js";
 export interface ApplyOptions extends DownloadOptions {
   /** A snapshot to compare with, in place of the fork or the last rollback. */
   since?: string | Snapshot;
-  /** Takes the sandbox's version of each path that is in conflict. */
+  /** Takes the sandbox's version of each path that is in conflict, and makes the changes of an earlier apply again where they were reverted. */
   force?: boolean;
 }
 
@@ -29,10 +29,12 @@ interface Entry {
   replaces?: string[];
   old_modes?: number[];
   synced?: boolean;
+  applied?: boolean;
 }
 
 export interface Applied {
   changes: Changes;
+  /** The entries that were not left out. */
   entries: Entry[];
   /** The links that were left out, because they lead out of the directory. */
   refused: string[];
@@ -58,27 +60,37 @@ interface Step {
 const version = (state: string, mode = 0): Version => ({ state, kind: state.replace(/:.*/, ""), mode: mode & 0o777 });
 const absent = version("absent");
 
-/** The usual umasks differ in these bits, so they show no local change. */
-const umaskBits = 0o022;
+/** The write permission of the group and of others. */
+const sharedWrite = 0o022;
 
-export async function isMissingOrEmpty(directory: string): Promise<boolean> {
-  return !(await readdir(directory).catch(unless("ENOENT")))?.length;
+/** Resolves the links and the dots in a path whose last parts may be missing. */
+export async function resolveDirectory(directory: string): Promise<RawPath> {
+  if (!directory || directory === dirname(directory)) return rawOf(await realpath(directory, asBytes));
+  const path = join(await resolveDirectory(dirname(directory)), rawOf(Buffer.from(basename(directory))));
+  const resolved = await realpath(bytesOf(path), asBytes).catch(unless("ENOENT"));
+  return resolved ? rawOf(resolved) : path;
 }
 
-/** Applies a bundle. One that breaks off changes nothing. */
-export function apply(bundle: AsyncIterable<Uint8Array>, directory: string, options: ApplyOptions): Promise<Applied> {
+export async function isMissingOrEmpty(root: RawPath): Promise<boolean> {
+  return !(await readdir(bytesOf(root)).catch(unless("ENOENT")))?.length;
+}
+
+/** Applies a bundle in a directory whose path is resolved. A bundle that breaks off changes nothing. */
+export function apply(bundle: AsyncIterable<Uint8Array>, root: RawPath, options: ApplyOptions): Promise<Applied> {
   return withArchive(bundle, async (archive, all) => {
     const content = contentsOf(archive, all);
     const { changes, entries }: Applied = JSON.parse(decoder().decode(await collect(content("manifest.json"))));
-    await mkdir(directory, { recursive: true });
-    const plan = await Plan.make(rawOf(await realpath(directory, asBytes)), entries);
+    await mkdir(bytesOf(root), { recursive: true });
+    const plan = await Plan.make(root, entries, content, options);
     if (plan.conflicts.size && !options.force) {
       throw new ApplyConflictError(
-        directory,
+        textOf(root),
         [...plan.conflicts].sort().map((path) => plan.nameOf(path)),
       );
     }
-    return { changes, entries, refused: await carryOut(plan, content, options) };
+    await carryOut(plan, content);
+    const refused = [...plan.refused].sort().map((path) => plan.nameOf(path));
+    return { changes, entries: entries.filter((entry) => !plan.isLeftOut(plan.pathOf(entry))), refused };
   });
 }
 
@@ -98,12 +110,19 @@ class Plan {
   /** Includes the steps that override a conflict. */
   readonly steps = new Map<RawPath, Step>();
   readonly conflicts = new Set<RawPath>();
+  /** The links that are left out. */
+  readonly refused = new Set<RawPath>();
+  /** The identities of the local files that steps delete. */
+  readonly #deleted = new Set<string>();
 
   private constructor(readonly root: RawPath) {}
 
-  static async make(root: RawPath, entries: Entry[]): Promise<Plan> {
+  static async make(root: RawPath, entries: Entry[], content: Contents, { force = false, outsideLinks }: ApplyOptions): Promise<Plan> {
     const plan = new Plan(root);
-    for (const entry of entries) await plan.#add(entry);
+    // Deletions come first, because #add looks for them.
+    for (const entry of entries.filter(({ state }) => state === "absent")) await plan.#add(entry, force);
+    for (const entry of entries.filter(({ state }) => state !== "absent")) await plan.#add(entry, force);
+    if (!outsideLinks) await plan.#refuseLinks(content);
     for (const step of [...plan.steps.values()]) {
       if (step.to.kind !== "absent") await plan.#checkSurroundings(step);
     }
@@ -114,26 +133,66 @@ class Plan {
     return textOf(relative(this.root, path));
   }
 
-  async #add(entry: Entry): Promise<void> {
+  pathOf(entry: Entry): RawPath {
     const parts = partsOf(this.root, rawOf(Buffer.from(entry.path, "base64")));
     if (!parts.length) throw new ForkdError("the sandbox sent a change that has no name");
-    const path = join(this.root, ...parts);
-    const local = await this.#observe(path);
+    return join(this.root, ...parts);
+  }
+
+  /** Tells whether a path is at or below a refused link. */
+  isLeftOut(path: RawPath): boolean {
+    return path !== this.root && (this.refused.has(path) || this.isLeftOut(dirname(path)));
+  }
+
+  async #add(entry: Entry, force: boolean): Promise<void> {
+    const path = this.pathOf(entry);
+    let local = await this.observe(path);
     const to = version(entry.state, entry.mode);
-    if (changedLocally(entry, to, local)) {
+    if (local.kind === to.kind && !entry.old_modes?.length) {
+      to.mode = local.mode; // only the user may have changed it
+    } else if (local.kind !== "absent") {
+      to.mode &= local.mode | ~sharedWrite; // never let more users write
+    }
+    if (local.kind !== "absent" && to.kind !== "absent" && this.#deleted.has(await identify(path))) {
+      local = absent; // the disk ignores case, and the file's old name is to be deleted
+    } else if (entry.applied && !force) {
+      return;
+    } else if (changedLocally(entry, to, local)) {
       if (entry.synced) return;
       this.conflicts.add(path);
     }
-    if (local.kind === to.kind && !entry.old_modes?.length) to.mode = local.mode; // only the user may have changed it
     if (local.state !== to.state) this.steps.set(path, { path, from: local, to, member: entry.member });
     else if (local.mode !== to.mode) this.steps.set(path, { path, from: local, to });
+    if (local.kind !== "absent" && to.kind === "absent") this.#deleted.add(await identify(path));
+  }
+
+  /** Drops the step of each link that leads out, and the steps that would empty a directory to make way for one. */
+  async #refuseLinks(content: Contents): Promise<void> {
+    for (const { path, to, member } of this.steps.values()) {
+      if (to.kind !== "link" || !member) continue;
+      if (await this.#leadsOut(path, rawOf(Buffer.from(await collect(content(member)))))) this.refused.add(path);
+    }
+    for (const path of [...this.steps.keys()].filter((path) => this.isLeftOut(path))) {
+      this.steps.delete(path);
+      this.conflicts.delete(path);
+    }
+  }
+
+  /** Judges a link whose parent directories may not exist yet. */
+  async #leadsOut(path: RawPath, target: RawPath): Promise<boolean> {
+    const unused = draftIn(this.root);
+    if (await leadsOut(unused, join(unused, relative(this.root, path)), target)) return true; // an empty tree tests only the text
+    const destination = resolve(dirname(path), target);
+    const step = this.steps.get((await this.descend(destination)).blocker ?? destination);
+    if (step && step.to.kind !== "link") return false; // any local link on the way is about to go
+    return leadsOut(this.root, unused, relative(this.root, destination));
   }
 
   /** Finds the local files that are in a step's way although the sandbox has not changed them. */
   async #checkSurroundings({ path, from, to }: Step): Promise<void> {
     const { blocker } = await this.descend(path);
     if (blocker && !this.steps.has(blocker)) {
-      const local = await this.#observe(blocker);
+      const local = await this.observe(blocker);
       if (local.kind !== "absent") {
         this.conflicts.add(blocker);
         this.steps.set(blocker, { path: blocker, from: local, to: absent });
@@ -165,7 +224,7 @@ class Plan {
   }
 
   /** Gives the local version. What lies behind a link is absent. */
-  async #observe(path: RawPath): Promise<Version> {
+  async observe(path: RawPath): Promise<Version> {
     if ((await this.descend(path)).blocker) return absent;
     const info = await lstat(bytesOf(path)).catch(unless("ENOENT"));
     if (!info) return absent;
@@ -178,35 +237,49 @@ class Plan {
   }
 }
 
+/** Gives the same for all spellings of one name on a disk that ignores case. */
+async function identify(path: RawPath): Promise<string> {
+  const info = await lstat(bytesOf(path), { bigint: true });
+  const hardLinked = info.nlink > 1 && !info.isDirectory();
+  return `${info.dev} ${info.ino} ${hardLinked ? textOf(path).toLowerCase() : ""}`;
+}
+
 /** Tells whether the entry would overwrite a local change. */
 function changedLocally({ replaces = [], old_modes: oldModes = [] }: Entry, to: Version, local: Version): boolean {
   if (local.state !== to.state && !replaces.includes(local.state)) return true;
   if (local.kind !== to.kind || !oldModes.length) return false;
-  return [to.mode, ...oldModes].every((mode) => (mode ^ local.mode) & ~umaskBits);
+  // The usual umasks differ in these bits, so they show no local change.
+  return [to.mode, ...oldModes].every((mode) => (mode ^ local.mode) & ~sharedWrite);
 }
 
-/** Changes nothing until all new content is written under temporary names. Gives the links that it left out. */
-async function carryOut(plan: Plan, content: Contents, { outsideLinks = false }: ApplyOptions): Promise<string[]> {
+/** Changes no file until all new content is written under temporary names. */
+async function carryOut(plan: Plan, content: Contents): Promise<void> {
   const steps = [...plan.steps.values()].sort((a, b) => (a.path < b.path ? -1 : 1));
-  const refused: string[] = [];
+  const readOnly = new Map<RawPath, number>(); // the modes of the directories that are writable only for now
   try {
     for (const step of steps) {
+      const { reached } = await plan.descend(step.path);
+      const { mode } = await lstat(bytesOf(reached));
+      if (!(mode & 0o200)) {
+        await chmod(bytesOf(reached), mode | 0o200);
+        readOnly.set(reached, mode);
+      }
       if (step.member) await stage(plan, step, content(step.member));
     }
     for (const step of steps.toReversed()) await remove(step, plan.conflicts.has(step.path));
-    for (const step of steps) {
-      if (!(await create(plan, step, outsideLinks))) refused.push(plan.nameOf(step.path));
-    }
-    // Modes come last, because a directory may become read-only.
-    for (const { path, to, member } of steps.toReversed()) {
-      if (to.kind !== "absent" && !member) await chmod(bytesOf(path), to.mode);
-    }
+    for (const step of steps) await create(plan, step);
   } finally {
     for (const { staged } of steps) {
       if (staged) await rm(bytesOf(staged), { force: true });
     }
+    for (const [directory, mode] of readOnly) {
+      if ((await plan.observe(directory)).kind === "dir") await chmod(bytesOf(directory), mode); // a step may have removed it
+    }
   }
-  return refused;
+  // Modes come last, because a directory may become read-only.
+  for (const { path, to, member } of steps.toReversed()) {
+    if (to.kind !== "absent" && !member) await chmod(bytesOf(path), to.mode);
+  }
 }
 
 /** Writes as near to the file's place as it can, so that a rename works even across a mount point. */
@@ -230,19 +303,16 @@ async function remove({ path, from, to }: Step, overriding: boolean): Promise<vo
   }
 }
 
-/** Gives false if it leaves out a link. */
-async function create(plan: Plan, step: Step, outsideLinks: boolean): Promise<boolean> {
+async function create(plan: Plan, step: Step): Promise<void> {
   const { path, from, to, staged } = step;
-  if (!staged && (to.kind !== "dir" || from.kind === "dir")) return true;
+  if (!staged && (to.kind !== "dir" || from.kind === "dir")) return;
   for (let way = await plan.descend(path); way.blocker; way = await plan.descend(path)) {
     await mkdir(bytesOf(way.blocker)); // fails at a file or a link
   }
-  if (!staged) {
-    await mkdir(bytesOf(path), 0o700);
-    return true;
+  if (staged) {
+    await rename(bytesOf(staged), bytesOf(path));
+    step.staged = undefined;
+  } else if ((await plan.observe(path)).kind !== "dir") {
+    await mkdir(bytesOf(path), to.mode | 0o700); // it exists already if only the case of its name has changed
   }
-  if (to.kind === "link" && !outsideLinks && (await leadsOut(plan.root, path, rawOf(await readlink(bytesOf(staged), asBytes))))) return false;
-  await rename(bytesOf(staged), bytesOf(path));
-  step.staged = undefined;
-  return true;
 }

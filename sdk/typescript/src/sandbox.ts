@@ -1,4 +1,4 @@
-import { type ApplyOptions, apply, isMissingOrEmpty } from "./apply.js";
+import { type ApplyOptions, apply, isMissingOrEmpty, resolveDirectory } from "./apply.js";
 import { Commands } from "./commands.js";
 import { Controller } from "./controller.js";
 import { ForkdError, NotFoundError } from "./errors.js";
@@ -6,6 +6,7 @@ import { Family, settle } from "./family.js";
 import { Files } from "./files.js";
 import { type DownloadOptions, nameForDaemon, reportRefused } from "./local.js";
 import { type Display, type EvalResult, evalResult, type Listeners } from "./output.js";
+import { textOf } from "./rawpath.js";
 import { collect, decoder, type Session } from "./session.js";
 import type { BranchOptions, Changes, CreateOptions, OnTimeout, Pong, ProxyInfo, SandboxInfo, Snapshot } from "./types.js";
 import { route } from "./wire.js";
@@ -214,10 +215,11 @@ export class Sandbox implements AsyncDisposable {
    */
   async applyChanges(path: string, local: string, { since, force, outsideLinks }: ApplyOptions = {}): Promise<Changes> {
     if ((await this.files.stat(path)).type !== "dir") throw new ForkdError(`${path} is not a directory in the sandbox: use files.download`);
-    const pair = { path, local: await nameForDaemon(local) };
-    const empty = await isMissingOrEmpty(local); // it then has nothing to lose
+    const root = await resolveDirectory(local);
+    const pair = { path, local: textOf(root) };
+    const empty = await isMissingOrEmpty(root);
     const bundle = this.#session.stream("GET", `${this.#path}/changes/bundle`, { query: { ...pair, empty, since: since && tagOf(since) } });
-    const { changes, entries, refused } = await apply(bundle, local, { force: force || empty, outsideLinks });
+    const { changes, entries, refused } = await apply(bundle, root, { force, outsideLinks });
     if (entries.length) {
       // The changes are made. Without this record, a later apply may only report a conflict.
       await this.#session.call("POST", `${this.#path}/changes/applied`, { query: pair, body: { entries } }).catch(() => undefined);

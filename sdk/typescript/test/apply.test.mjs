@@ -45,6 +45,7 @@ for (const conflicting of [false, true]) {
     await sandbox.applyChanges(guest, repo, { force: conflicting });
     run(`${root}/expected`, script(cases, "start", "result"));
     assert.equal(describe(repo), describe(`${root}/expected`));
+    run(root, "chmod -R u+w ."); // only root can empty a read-only directory
   });
 }
 
@@ -59,6 +60,25 @@ test("a patch, and a second apply", async (t) => {
   run(repo, "echo mine >g");
   await sandbox.applyChanges("/twice", repo);
   assert.equal(run(repo, "cat f g"), "2\nmine\n");
+});
+
+test("a refused link, a cleanup, and a path with dots", async (t) => {
+  const root = await scratch(t);
+  const repo = `${root}/repo`;
+  run(repo, "mkdir -p a/b dir; echo 0 >dir/f; echo 0 >f; ln -s ../.. a/b/l; ln -s a/b d");
+  await sandbox.files.upload(repo, "/again");
+  (await sandbox.commands.run("rm -r dir d; ln -s /etc dir; mkdir d; ln -s ../.. d/l; echo 1 >junk", { cwd: "/again" })).check();
+  await assert.rejects(sandbox.applyChanges("/again", repo), /d\/l.*dir/);
+  assert.equal(run(repo, "cat dir/f; rm junk"), "0\n");
+
+  await sandbox.applyChanges("/again", repo, { outsideLinks: true });
+  assert.equal(run(repo, "readlink dir; ls"), "/etc\na\nd\ndir\nf\n");
+  await sandbox.applyChanges("/again", repo, { force: true });
+  assert.equal(run(repo, "cat junk; echo mine >f"), "1\n");
+
+  await sandbox.files.write("/again/f", "theirs");
+  await assert.rejects(sandbox.applyChanges("/again", `${root}/missing/../repo`), { name: "ApplyConflictError", paths: ["f"] });
+  assert.equal(run(repo, "cat f"), "mine\n");
 });
 
 test("a download keeps names that are not UTF-8", async (t) => {

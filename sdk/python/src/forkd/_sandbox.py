@@ -222,13 +222,13 @@ class AsyncSandbox:
         """
         if (await self.files.stat(path))["type"] != "dir":
             raise NotADirectoryError(f"{path} is not a directory in the sandbox: use files.download")
-        directory, changes = Path(local), self._path + "/changes"
+        directory, changes = Path(local).resolve(), self._path + "/changes"
         pair = {"path": path, "local": _trees.name_for_daemon(directory)}
-        empty = _apply.is_missing_or_empty(directory)  # it then has nothing to lose
+        empty = _apply.is_missing_or_empty(directory)
         with tempfile.TemporaryFile() as bundle:
             await self._session.save(bundle, changes + "/bundle", since=since and _tag(since), empty=empty, **pair)
             manifest, refused = await self._session.io.offload(
-                lambda: _apply.apply(bundle, directory, force=force or empty, outside_links=outside_links)
+                lambda: _apply.apply(bundle, directory, force=force, outside_links=outside_links)
             )
         if manifest["entries"]:
             # The changes are made. Without this record, a later apply may only report a conflict.
