@@ -42,7 +42,7 @@ func awaitLock(args []string) {
 func increment(args []string) {
 	check(os.Chdir(args[0]))
 	log := must(os.OpenFile("log", os.O_RDWR|os.O_APPEND|os.O_CREATE, 0o644))
-	counter := must(os.OpenFile("counter", os.O_RDWR|os.O_APPEND, 0))
+	counter := must(os.OpenFile("counter", os.O_RDWR, 0))
 	mapped := must(unix.Mmap(int(counter.Fd()), 0, 1, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED))
 	<-begun()
 	for range 100 {

@@ -58,15 +58,13 @@ func (m *mount) opened(id uint64, r proto.VolumeRequest, attr proto.VolumeAttr, 
 }
 
 // appendsDirectly picks the files that bypass the page cache, which would cut a
-// write at a page's end and let a sibling's come between the pieces. Those that
-// can be mapped need the cache, and go through appendCached.
+// write at a page's end and let a sibling's come between the pieces. The kernel
+// refuses a shared mapping of such a file with ENODEV.
 func appendsDirectly(flags uint64) bool {
-	return flags&(unix.O_ACCMODE|unix.O_APPEND) == unix.O_WRONLY|unix.O_APPEND
+	return flags&unix.O_APPEND != 0
 }
 
 func (m *mount) Release(_ <-chan struct{}, in *fuse.ReleaseIn) {
-	m.writeHead(in.NodeId, in.Fh)
-	m.takeHead(in.Fh) // nobody is left to tell of a failure
 	m.releaseLocks(in.Fh)
 	m.update(in.NodeId, func(n *node) { delete(n.handles, in.Fh) })
 	m.ask(proto.VolumeRequest{Op: proto.VolumeClose, Handle: in.Fh})
@@ -85,9 +83,6 @@ func (m *mount) Write(_ <-chan struct{}, in *fuse.WriteIn, data []byte) (uint32,
 	if in.WriteFlags&fuse.WRITE_CACHE == 0 { // a mapping's page goes where it belongs
 		r.Flags = uint64(in.Flags)
 	}
-	if r.Flags&(unix.O_ACCMODE|unix.O_APPEND) == unix.O_RDWR|unix.O_APPEND {
-		return m.appendCached(in, data)
-	}
 	reply, status := m.askAbout(in.NodeId, r)
 	if !status.Ok() {
 		return 0, status
@@ -103,9 +98,6 @@ func (m *mount) Write(_ <-chan struct{}, in *fuse.WriteIn, data []byte) (uint32,
 }
 
 func (m *mount) Fsync(_ <-chan struct{}, in *fuse.FsyncIn) fuse.Status {
-	if status := m.writeHead(in.NodeId, in.Fh); !status.Ok() {
-		return status
-	}
 	_, status := m.askAbout(in.NodeId, proto.VolumeRequest{Op: proto.VolumeSync, Handle: in.Fh})
 	return status
 }

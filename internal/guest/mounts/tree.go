@@ -19,8 +19,7 @@ type tree struct {
 	files    map[proto.FileID]*node
 	listings map[uint64]*listing
 	holders  map[proto.LockOwner]*holder
-	lost     map[uint64]bool   // the open files whose locks a new host refused
-	heads    map[uint64][]byte // by open file, the start of an append that waits for its rest
+	lost     map[uint64]bool // the open files whose locks a new host refused
 }
 
 // A node is an inode of the kernel's. A folder is whatever has its path, so a
@@ -57,7 +56,6 @@ func (t *tree) plant() {
 	t.last, t.nodes = root.id, map[uint64]*node{root.id: root}
 	t.files, t.listings = map[proto.FileID]*node{}, map[uint64]*listing{}
 	t.holders, t.lost = map[proto.LockOwner]*holder{}, map[uint64]bool{}
-	t.heads = map[uint64][]byte{}
 }
 
 func (t *tree) number() uint64 {
