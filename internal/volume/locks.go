@@ -62,7 +62,8 @@ func (r *request) setLock() error {
 		_ = r.describe(h.fd) // the lock is set, so the request must not fail
 	}
 	// flock(2) gives up the old lock before it finds that the new one conflicts.
-	if len(h.ranges) == 0 || owner.Flock && errors.Is(err, unix.EAGAIN) {
+	givenUp := owner.Flock && errors.Is(err, unix.EAGAIN)
+	if len(h.ranges) == 0 || givenUp {
 		t.dropLocked(key)
 	}
 	return err

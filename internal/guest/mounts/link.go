@@ -73,7 +73,9 @@ func (l *link) do(c *call) (*proto.VolumeReply, fuse.Status) {
 	}
 	c.wake = make(chan *proto.VolumeReply, 1)
 	l.mu.Lock()
-	if _, served := l.places[c.mount]; !served || c.reclaimOn != nil && c.reclaimOn != l.stream {
+	_, served := l.places[c.mount]
+	superseded := c.reclaimOn != nil && c.reclaimOn != l.stream
+	if !served || superseded {
 		l.mu.Unlock()
 		return nil, stale
 	}
@@ -92,7 +94,9 @@ func (l *link) do(c *call) (*proto.VolumeReply, fuse.Status) {
 func (l *link) send(c *call, last *proto.Stream) *proto.Stream {
 	l.mu.Lock()
 	st := l.stream
-	if l.calls[c.request.Slot] != c || st == last || ended(st) || l.reclaiming && c.reclaimOn == nil {
+	finished := l.calls[c.request.Slot] != c
+	awaitsReclaim := l.reclaiming && c.reclaimOn == nil
+	if finished || awaitsReclaim || st == last || ended(st) {
 		l.mu.Unlock()
 		return last
 	}

@@ -20,14 +20,14 @@ const (
 	releaseDelay = 20 * time.Millisecond
 )
 
-// A holder records the locks that the host has granted to one owner.
-type holder struct {
-	node    uint64
-	ranges  []proto.VolumeLock
-	handles []uint64 // the open files that they were taken through
-	pid     uint32
-	closing bool    // a descriptor of one of those files has been closed
-	frozen  version // of the file at the last snapshot, or zero
+// A lockRecord lists the locks that the host has granted to one owner.
+type lockRecord struct {
+	node            uint64
+	ranges          []proto.VolumeLock
+	handles         []uint64 // the open files that they were taken through
+	pid             uint32
+	closing         bool    // a descriptor of one of those files has been closed
+	snapshotVersion version // of the file, or zero if the last snapshot noted none
 }
 
 func (m *mount) lockOf(in *fuse.LkIn) (proto.LockOwner, proto.VolumeLock) {
@@ -36,12 +36,12 @@ func (m *mount) lockOf(in *fuse.LkIn) (proto.LockOwner, proto.VolumeLock) {
 	return owner, proto.VolumeLock{Type: uint64(in.Lk.Typ), Start: in.Lk.Start, End: in.Lk.End}
 }
 
-// holding returns a copy of each wanted holder.
-func (t *tree) holding(wanted func(proto.LockOwner, *holder) bool) map[proto.LockOwner]holder {
+// holding returns a copy of each wanted lockRecord.
+func (t *tree) holding(wanted func(proto.LockOwner, *lockRecord) bool) map[proto.LockOwner]lockRecord {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	found := map[proto.LockOwner]holder{}
-	for owner, h := range t.holders {
+	found := map[proto.LockOwner]lockRecord{}
+	for owner, h := range t.records {
 		if wanted(owner, h) {
 			found[owner] = *h
 		}
@@ -62,7 +62,7 @@ func (m *mount) GetLk(_ <-chan struct{}, in *fuse.LkIn, out *fuse.LkOut) fuse.St
 		return fuse.EIO
 	}
 	out.Lk = fuse.FileLock{Typ: uint32(found.Type), Start: found.Start, End: found.End}
-	for _, h := range m.holding(func(o proto.LockOwner, h *holder) bool {
+	for _, h := range m.holding(func(o proto.LockOwner, h *lockRecord) bool {
 		return o != owner && o.File == owner.File && !o.Flock && slices.Contains(h.ranges, found)
 	}) {
 		out.Lk.Pid = h.pid // a holder outside this guest has none
@@ -71,7 +71,7 @@ func (m *mount) GetLk(_ <-chan struct{}, in *fuse.LkIn, out *fuse.LkOut) fuse.St
 }
 
 func (m *mount) SetLk(_ <-chan struct{}, in *fuse.LkIn) fuse.Status {
-	closing := m.holding(func(_ proto.LockOwner, h *holder) bool { return h.node == in.NodeId && h.closing })
+	closing := m.holding(func(_ proto.LockOwner, h *lockRecord) bool { return h.node == in.NodeId && h.closing })
 	status := m.tryLock(in)
 	if status == fuse.EAGAIN && len(closing) > 0 {
 		time.Sleep(releaseDelay)
@@ -100,7 +100,7 @@ func (m *mount) SetLkw(interrupted <-chan struct{}, in *fuse.LkIn) fuse.Status {
 func (m *mount) tryLock(in *fuse.LkIn) fuse.Status {
 	owner, lock := m.lockOf(in)
 	var mayBeDirty bool
-	m.update(in.NodeId, func(n *node) { mayBeDirty = m.holders[owner] != nil && n.mayBeDirty() })
+	m.update(in.NodeId, func(n *node) { mayBeDirty = m.records[owner] != nil && n.mayBeDirty() })
 	if mayBeDirty && lock.Type != proto.LockWrite {
 		m.server.InodeNotify(in.NodeId, 0, 0)
 	}
@@ -150,15 +150,15 @@ func (m *mount) acquire(in *fuse.LkIn, owner proto.LockOwner, lock proto.VolumeL
 		m.mu.Lock()
 		defer m.mu.Unlock()
 		if status == fuse.EAGAIN && owner.Flock {
-			delete(m.holders, owner) // flock(2) gives up a lock that it can't convert
+			delete(m.records, owner) // flock(2) gives up a lock that it can't convert
 		}
 		if !status.Ok() {
 			return
 		}
-		h := m.holders[owner]
+		h := m.records[owner]
 		if h == nil {
-			h = &holder{node: in.NodeId}
-			m.holders[owner] = h
+			h = &lockRecord{node: in.NodeId}
+			m.records[owner] = h
 		}
 		h.ranges, h.pid = lock.Apply(h.ranges), in.Lk.Pid
 		if !slices.Contains(h.handles, in.Fh) {
@@ -174,9 +174,9 @@ func (m *mount) unlock(owner proto.LockOwner, lock proto.VolumeLock) fuse.Status
 	_, status := m.link.do(&call{mount: m, request: r, settle: func(status fuse.Status) {
 		m.mu.Lock()
 		defer m.mu.Unlock()
-		if h := m.holders[owner]; h != nil && (status.Ok() || lock == proto.Unlocked) {
+		if h := m.records[owner]; h != nil && (status.Ok() || lock == proto.Unlocked) {
 			if h.ranges = lock.Apply(h.ranges); len(h.ranges) == 0 {
-				delete(m.holders, owner)
+				delete(m.records, owner)
 			}
 		}
 	}})
@@ -190,8 +190,8 @@ func (m *mount) Flush(_ <-chan struct{}, in *fuse.FlushIn) fuse.Status {
 	owner, held := proto.LockOwner{ID: in.LockOwner}, false
 	m.update(in.NodeId, func(n *node) {
 		owner.File = n.file
-		held = m.holders[owner] != nil
-		for _, h := range m.holders {
+		held = m.records[owner] != nil
+		for _, h := range m.records {
 			h.closing = h.closing || slices.Contains(h.handles, in.Fh)
 		}
 	})
@@ -203,7 +203,7 @@ func (m *mount) Flush(_ <-chan struct{}, in *fuse.FlushIn) fuse.Status {
 
 // releaseLocks ends the flock and OFD locks of an open file description.
 func (m *mount) releaseLocks(handle uint64) {
-	for owner := range m.holding(func(_ proto.LockOwner, h *holder) bool { return slices.Contains(h.handles, handle) }) {
+	for owner := range m.holding(func(_ proto.LockOwner, h *lockRecord) bool { return slices.Contains(h.handles, handle) }) {
 		m.unlock(owner, proto.Unlocked)
 	}
 	m.mu.Lock()

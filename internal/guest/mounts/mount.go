@@ -32,7 +32,7 @@ type mount struct {
 	stopped chan struct{}
 	madeDir bool
 
-	// locking has the host and holders see locks in one order. Take it before names.
+	// locking has the host and records see locks in one order. Take it before names.
 	locking sync.Mutex
 	// names is held to use a path, and exclusively to rename.
 	names   sync.RWMutex

@@ -12,16 +12,16 @@ type version struct {
 
 func versionOf(a proto.VolumeAttr) version { return version{a.Size, a.Mtime} }
 
-func everyHolder(proto.LockOwner, *holder) bool { return true }
+func everyRecord(proto.LockOwner, *lockRecord) bool { return true }
 
 // noteVersions records the state of each locked file for a snapshot. Whoever
 // restores it can then tell that the file was changed while no lock was held.
 func (m *mount) noteVersions() {
-	for owner, held := range m.holding(everyHolder) {
+	for owner, held := range m.holding(everyRecord) {
 		reply, status := m.askAbout(held.node, proto.VolumeRequest{Op: proto.VolumeStat, Handle: anyHandle})
 		m.mu.Lock()
-		if h := m.holders[owner]; h != nil && status.Ok() {
-			h.frozen = versionOf(reply.Attr)
+		if h := m.records[owner]; h != nil && status.Ok() {
+			h.snapshotVersion = versionOf(reply.Attr)
 		}
 		m.mu.Unlock()
 	}
@@ -33,7 +33,7 @@ func (l *link) reclaim(st *proto.Stream, mounts []*mount, moved bool) {
 	l.reclaimMu.Lock()
 	var after []func()
 	for _, m := range mounts {
-		for owner, h := range m.holding(everyHolder) {
+		for owner, h := range m.holding(everyRecord) {
 			if !m.retake(st, owner, h, moved) && l.current(st) {
 				m.lose(owner, h)
 				// This releases the ranges that were granted before one was refused.
@@ -53,7 +53,7 @@ func (l *link) reclaim(st *proto.Stream, mounts []*mount, moved bool) {
 
 // retake reports whether the owner has all its locks again. It takes neither
 // m.locking nor m.names, because the calls that wait for it may hold them.
-func (m *mount) retake(st *proto.Stream, owner proto.LockOwner, h holder, moved bool) bool {
+func (m *mount) retake(st *proto.Stream, owner proto.LockOwner, h lockRecord, moved bool) bool {
 	for _, lock := range h.ranges {
 		r := proto.LockRequest(proto.VolumeSetLock, owner, lock)
 		r.Handle = h.handles[0]
@@ -61,17 +61,21 @@ func (m *mount) retake(st *proto.Stream, owner proto.LockOwner, h holder, moved 
 			return false
 		}
 		reply, status := m.link.do(&call{mount: m, request: r, reclaimOn: st})
-		if !status.Ok() || moved && h.frozen != (version{}) && h.frozen != versionOf(reply.Attr) {
+		if !status.Ok() {
+			return false
+		}
+		changed := h.snapshotVersion != (version{}) && h.snapshotVersion != versionOf(reply.Attr)
+		if moved && changed {
 			return false
 		}
 	}
 	return true
 }
 
-func (t *tree) lose(owner proto.LockOwner, h holder) {
+func (t *tree) lose(owner proto.LockOwner, h lockRecord) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	delete(t.holders, owner)
+	delete(t.records, owner)
 	for _, handle := range h.handles {
 		t.lost[handle] = true
 	}

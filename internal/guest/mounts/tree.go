@@ -18,7 +18,7 @@ type tree struct {
 	nodes    map[uint64]*node
 	files    map[proto.FileID]*node
 	listings map[uint64]*listing
-	holders  map[proto.LockOwner]*holder
+	records  map[proto.LockOwner]*lockRecord
 	lost     map[uint64]bool // the open files whose locks a new host refused
 }
 
@@ -55,7 +55,7 @@ func (t *tree) plant() {
 	root := &node{id: fuse.FUSE_ROOT_ID, kind: unix.S_IFDIR, lookups: 1}
 	t.last, t.nodes = root.id, map[uint64]*node{root.id: root}
 	t.files, t.listings = map[proto.FileID]*node{}, map[uint64]*listing{}
-	t.holders, t.lost = map[proto.LockOwner]*holder{}, map[uint64]bool{}
+	t.records, t.lost = map[proto.LockOwner]*lockRecord{}, map[uint64]bool{}
 }
 
 func (t *tree) number() uint64 {

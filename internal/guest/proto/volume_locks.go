@@ -28,7 +28,10 @@ var Unlocked = VolumeLock{Type: LockNone, End: LockEnd}
 // lockFlock is set in a request's Flags, above the lock's type, for flock(2).
 const lockFlock = 1 << 32
 
-// LockRequest makes a VolumeSetLock or a VolumeGetLock.
+// LockRequest makes a VolumeSetLock or a VolumeGetLock. A request has a fixed
+// layout that older agents share, so a lock borrows the fields of other
+// operations: Mode is the owner's ID, Flags the type, Offset the first byte and
+// Size the last byte.
 func LockRequest(op VolumeOp, owner LockOwner, l VolumeLock) VolumeRequest {
 	r := VolumeRequest{Op: op, File: owner.File, Mode: owner.ID, Flags: l.Type, Offset: l.Start, Size: l.End}
 	if owner.Flock {
