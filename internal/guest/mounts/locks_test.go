@@ -225,3 +225,19 @@ func TestLocksOnANewHost(t *testing.T) {
 		})
 	}
 }
+
+func TestFlushThatTimesOutKeepsNoOldVersion(t *testing.T) {
+	serving.Add(1)
+	defer serving.Add(-1)
+	a, _, _ := twoGuests(t)
+	file := a.open(unix.O_RDWR)
+	a.expect("lock", a.SetLk(nil, a.flock(file, unix.F_WRLCK)), fuse.OK)
+	check(t, a.table.Flush(time.Minute))
+	a.expect("write", a.write(file), fuse.OK)
+	a.disconnect()
+	if a.table.Flush(time.Millisecond) == nil {
+		t.Error("a flush succeeded with no host")
+	}
+	a.connect(false)
+	a.expect("write after the resume", a.write(file), fuse.OK)
+}

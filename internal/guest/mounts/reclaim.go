@@ -14,6 +14,16 @@ func versionOf(a proto.VolumeAttr) version { return version{a.Size, a.Mtime} }
 
 func everyRecord(proto.LockOwner, *lockRecord) bool { return true }
 
+// forgetVersions keeps a snapshot that notes no versions from being compared with
+// those of an earlier one.
+func (t *tree) forgetVersions() {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for _, h := range t.records {
+		h.snapshotVersion = version{}
+	}
+}
+
 // noteVersions records the state of each locked file for a snapshot. Whoever
 // restores it can then tell that the file was changed while no lock was held.
 func (m *mount) noteVersions() {

@@ -120,6 +120,9 @@ func (t *Table) Flush(timeout time.Duration) error {
 	t.mu.Lock()
 	mounts := slices.Clone(t.mounts)
 	t.mu.Unlock()
+	for _, m := range mounts {
+		m.forgetVersions()
+	}
 	flushed := make(chan struct{})
 	go func() {
 		defer close(flushed)
