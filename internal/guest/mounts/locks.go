@@ -1,6 +1,7 @@
 package mounts
 
 import (
+	"maps"
 	"slices"
 	"time"
 
@@ -15,23 +16,45 @@ const (
 	// that doubles from firstPoll to lastPoll.
 	firstPoll = time.Millisecond
 	lastPoll  = 32 * time.Millisecond
-	// releaseDelay is how long a lock waits for the RELEASE of a file that was
-	// closed. The kernel sends that request after close(2) has returned.
-	releaseDelay = 20 * time.Millisecond
+	// releaseWait is how long after a close(2) its RELEASE is expected. The kernel
+	// doesn't say whether it will send one: another descriptor may remain.
+	releaseWait = time.Second
 )
 
 // A lockRecord lists the locks that the host has granted to one owner.
 type lockRecord struct {
-	node            uint64
-	ranges          []proto.VolumeLock
-	handles         []uint64 // the open files that they were taken through
+	node   uint64
+	ranges []proto.VolumeLock
+	// handles has each open file that a lock was taken through, with its part of ranges.
+	handles         map[uint64][]proto.VolumeLock
 	pid             uint32
-	closing         bool    // a descriptor of one of those files has been closed
-	snapshotVersion version // of the file, or zero if the last snapshot noted none
+	closedAt        time.Time // when a descriptor of one of those files was last closed
+	snapshotVersion version   // of the file, or zero if the last snapshot noted none
 }
 
+// apply records a lock that was set through handle, or an unlock.
+func (h *lockRecord) apply(lock proto.VolumeLock, handle uint64) {
+	h.ranges = lock.Apply(h.ranges)
+	for other, ranges := range h.handles {
+		h.handles[other] = lock.Unlock().Apply(ranges)
+	}
+	if lock.Type != proto.LockNone {
+		h.handles[handle] = lock.Apply(h.handles[handle])
+	}
+}
+
+func (h *lockRecord) uses(handle uint64) bool {
+	_, found := h.handles[handle]
+	return found
+}
+
+// lockOf names the owner of a flock by its handle. The kernel's own ID is a hash
+// of an address, which a new open file can have before the last one's RELEASE.
 func (m *mount) lockOf(in *fuse.LkIn) (proto.LockOwner, proto.VolumeLock) {
 	owner := proto.LockOwner{ID: in.Owner, Flock: in.LkFlags&fuse.LK_FLOCK != 0}
+	if owner.Flock {
+		owner.ID = in.Fh
+	}
 	m.update(in.NodeId, func(n *node) { owner.File = n.file })
 	return owner, proto.VolumeLock{Type: uint64(in.Lk.Typ), Start: in.Lk.Start, End: in.Lk.End}
 }
@@ -43,7 +66,9 @@ func (t *tree) holding(wanted func(proto.LockOwner, *lockRecord) bool) map[proto
 	found := map[proto.LockOwner]lockRecord{}
 	for owner, h := range t.records {
 		if wanted(owner, h) {
-			found[owner] = *h
+			record := *h
+			record.handles = maps.Clone(h.handles)
+			found[owner] = record
 		}
 	}
 	return found
@@ -71,13 +96,23 @@ func (m *mount) GetLk(_ <-chan struct{}, in *fuse.LkIn, out *fuse.LkOut) fuse.St
 }
 
 func (m *mount) SetLk(_ <-chan struct{}, in *fuse.LkIn) fuse.Status {
-	closing := m.holding(func(_ proto.LockOwner, h *lockRecord) bool { return h.node == in.NodeId && h.closing })
-	status := m.tryLock(in)
-	if status == fuse.EAGAIN && len(closing) > 0 {
-		time.Sleep(releaseDelay)
-		status = m.tryLock(in)
+	m.awaitRelease(in)
+	return m.tryLock(in)
+}
+
+// awaitRelease waits while a lock conflicts with that of a file that was just
+// closed, because close(2) returns before the agent gets the RELEASE. The limit
+// covers only the RELEASE's arrival. From then on releaseLocks holds m.locking,
+// however long the host takes.
+func (m *mount) awaitRelease(in *fuse.LkIn) {
+	owner, lock := m.lockOf(in)
+	closing := func(o proto.LockOwner, h *lockRecord) bool {
+		competes := o != owner && o.File == owner.File && o.Flock == owner.Flock
+		return competes && time.Since(h.closedAt) < releaseWait && slices.ContainsFunc(h.ranges, lock.Conflicts)
 	}
-	return status
+	for start := time.Now(); len(m.holding(closing)) > 0 && time.Since(start) < releaseWait; {
+		time.Sleep(firstPoll)
+	}
 }
 
 // SetLkw is interrupted by a signal, and by the freezer. The kernel restarts the
@@ -157,25 +192,29 @@ func (m *mount) acquire(in *fuse.LkIn, owner proto.LockOwner, lock proto.VolumeL
 		}
 		h := m.records[owner]
 		if h == nil {
-			h = &lockRecord{node: in.NodeId}
+			h = &lockRecord{node: in.NodeId, handles: map[uint64][]proto.VolumeLock{}}
 			m.records[owner] = h
 		}
-		h.ranges, h.pid = lock.Apply(h.ranges), in.Lk.Pid
-		if !slices.Contains(h.handles, in.Fh) {
-			h.handles = append(h.handles, in.Fh)
-		}
+		h.apply(lock, in.Fh)
+		h.pid = in.Lk.Pid
 	}})
 }
 
 func (m *mount) unlock(owner proto.LockOwner, lock proto.VolumeLock) fuse.Status {
 	m.locking.Lock()
 	defer m.locking.Unlock()
+	return m.unlockLocked(owner, lock)
+}
+
+// unlockLocked needs m.locking.
+func (m *mount) unlockLocked(owner proto.LockOwner, lock proto.VolumeLock) fuse.Status {
 	r := proto.LockRequest(proto.VolumeSetLock, owner, lock)
 	_, status := m.link.do(&call{mount: m, request: r, settle: func(status fuse.Status) {
 		m.mu.Lock()
 		defer m.mu.Unlock()
 		if h := m.records[owner]; h != nil && (status.Ok() || lock == proto.Unlocked) {
-			if h.ranges = lock.Apply(h.ranges); len(h.ranges) == 0 {
+			h.apply(lock, 0)
+			if len(h.ranges) == 0 {
 				delete(m.records, owner)
 			}
 		}
@@ -192,7 +231,9 @@ func (m *mount) Flush(_ <-chan struct{}, in *fuse.FlushIn) fuse.Status {
 		owner.File = n.file
 		held = m.records[owner] != nil
 		for _, h := range m.records {
-			h.closing = h.closing || slices.Contains(h.handles, in.Fh)
+			if h.uses(in.Fh) {
+				h.closedAt = time.Now()
+			}
 		}
 	})
 	if held {
@@ -201,12 +242,30 @@ func (m *mount) Flush(_ <-chan struct{}, in *fuse.FlushIn) fuse.Status {
 	return fuse.OK
 }
 
-// releaseLocks ends the flock and OFD locks of an open file description.
+// releaseLocks ends the flock and OFD locks of an open file description. A newer
+// description can have the same OFD owner, and keeps what it has locked.
 func (m *mount) releaseLocks(handle uint64) {
-	for owner := range m.holding(func(_ proto.LockOwner, h *lockRecord) bool { return slices.Contains(h.handles, handle) }) {
-		m.unlock(owner, proto.Unlocked)
+	usesHandle := func(_ proto.LockOwner, h *lockRecord) bool { return h.uses(handle) }
+	if len(m.holding(usesHandle)) > 0 { // most files have no lock, and need not queue
+		m.locking.Lock()
+		defer m.locking.Unlock()
+	}
+	for owner, h := range m.holding(usesHandle) {
+		ranges := h.handles[handle]
+		if len(h.handles) == 1 {
+			ranges = []proto.VolumeLock{proto.Unlocked}
+		}
+		for _, lock := range ranges {
+			m.unlockLocked(owner, lock.Unlock())
+		}
 	}
 	m.mu.Lock()
 	defer m.mu.Unlock()
+	for owner, h := range m.records {
+		delete(h.handles, handle)
+		if len(h.handles) == 0 {
+			delete(m.records, owner)
+		}
+	}
 	delete(m.lost, handle)
 }

@@ -7,6 +7,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
@@ -103,7 +104,7 @@ func (g *guest) fcntl(handle, owner uint64, kind uint32, start, end uint64) *fus
 }
 
 func (g *guest) flock(handle uint64, kind uint32) *fuse.LkIn {
-	in := g.fcntl(handle, handle, kind, 0, proto.LockEnd)
+	in := g.fcntl(handle, 1, kind, 0, proto.LockEnd) // the kernel reuses its owner IDs
 	in.LkFlags = fuse.LK_FLOCK
 	return in
 }
@@ -240,4 +241,44 @@ func TestFlushThatTimesOutKeepsNoOldVersion(t *testing.T) {
 	}
 	a.connect(false)
 	a.expect("write after the resume", a.write(file), fuse.OK)
+}
+
+func (g *guest) release(handle uint64) {
+	g.Release(nil, &fuse.ReleaseIn{InHeader: g.header(), Fh: handle})
+}
+
+func TestLateReleaseLeavesANewerFilesLocks(t *testing.T) {
+	a, b, _ := twoGuests(t)
+	closed, newer, other := a.open(unix.O_RDWR), a.open(unix.O_RDWR), b.open(unix.O_RDWR)
+	for i, file := range []uint64{closed, newer} {
+		start := uint64(5 * i)
+		a.expect("flock", a.SetLk(nil, a.flock(file, unix.F_RDLCK)), fuse.OK)
+		a.expect("OFD lock", a.SetLk(nil, a.fcntl(file, 1, unix.F_WRLCK, start, start+9)), fuse.OK)
+	}
+	a.release(closed)
+	b.expect("the newer flock", b.SetLk(nil, b.flock(other, unix.F_WRLCK)), fuse.EAGAIN)
+	b.expect("the newer range", b.SetLk(nil, b.fcntl(other, 1, unix.F_WRLCK, 5, 5)), fuse.EAGAIN)
+	b.expect("the closed file's range", b.SetLk(nil, b.fcntl(other, 1, unix.F_WRLCK, 0, 4)), fuse.OK)
+	a.release(newer)
+	b.expect("every range", b.SetLk(nil, b.fcntl(other, 1, unix.F_WRLCK, 0, 14)), fuse.OK)
+}
+
+func TestLockAfterACloseWaitsForItsRelease(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		a, _, _ := twoGuests(t)
+		first, second, third := a.open(unix.O_RDWR), a.open(unix.O_RDWR), a.open(unix.O_RDWR)
+		a.expect("lock", a.SetLk(nil, a.flock(first, unix.F_WRLCK)), fuse.OK)
+		a.Flush(nil, &fuse.FlushIn{InHeader: a.header(), Fh: first})
+		time.AfterFunc(releaseWait*9/10, func() { a.release(first) })
+		a.expect("after the last close", a.SetLk(nil, a.flock(second, unix.F_WRLCK)), fuse.OK)
+
+		a.Flush(nil, &fuse.FlushIn{InHeader: a.header(), Fh: second})
+		for _, want := range []time.Duration{releaseWait, 0} {
+			start := time.Now()
+			a.expect("after a duplicate's close", a.SetLk(nil, a.flock(third, unix.F_WRLCK)), fuse.EAGAIN)
+			if got := time.Since(start); got != want {
+				t.Errorf("waited %v, want %v", got, want)
+			}
+		}
+	})
 }

@@ -1,6 +1,9 @@
 package mounts
 
 import (
+	"maps"
+	"slices"
+
 	"github.com/forkd-go/forkd/internal/guest/proto"
 )
 
@@ -64,9 +67,10 @@ func (l *link) reclaim(st *proto.Stream, mounts []*mount, moved bool) {
 // retake reports whether the owner has all its locks again. It takes neither
 // m.locking nor m.names, because the calls that wait for it may hold them.
 func (m *mount) retake(st *proto.Stream, owner proto.LockOwner, h lockRecord, moved bool) bool {
+	handle := slices.Min(slices.Collect(maps.Keys(h.handles)))
 	for _, lock := range h.ranges {
 		r := proto.LockRequest(proto.VolumeSetLock, owner, lock)
-		r.Handle = h.handles[0]
+		r.Handle = handle
 		if !m.address(&r, h.node).Ok() {
 			return false
 		}
@@ -86,7 +90,7 @@ func (t *tree) lose(owner proto.LockOwner, h lockRecord) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	delete(t.records, owner)
-	for _, handle := range h.handles {
+	for handle := range h.handles {
 		t.lost[handle] = true
 	}
 }

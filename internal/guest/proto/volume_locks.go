@@ -61,6 +61,16 @@ func (l *VolumeLock) Decode(b []byte) error {
 	return nil
 }
 
+// Unlock returns the request that releases l's range.
+func (l VolumeLock) Unlock() VolumeLock { return VolumeLock{LockNone, l.Start, l.End} }
+
+// Conflicts reports whether l must wait for a lock that another owner holds.
+func (l VolumeLock) Conflicts(held VolumeLock) bool {
+	overlap := l.Start <= held.End && held.Start <= l.End
+	exclusive := l.Type == LockWrite || held.Type == LockWrite
+	return l.Type != LockNone && overlap && exclusive
+}
+
 // Apply returns the locks that an owner has after it sets l, and leaves held
 // unchanged. It splits and merges ranges as Linux does, so the result has one
 // element for each lock that the kernel stores.
