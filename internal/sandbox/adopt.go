@@ -9,6 +9,7 @@ import (
 	"github.com/forkd-go/forkd/internal/network"
 	"github.com/forkd-go/forkd/internal/runner/vmm"
 	"github.com/forkd-go/forkd/internal/sandbox/machine"
+	"github.com/forkd-go/forkd/internal/volume"
 )
 
 // adopt takes over the sandboxes in the run folder. One whose process has gone
@@ -26,6 +27,9 @@ func (m *Manager) adopt(ctx context.Context) error {
 			}
 		}
 	}
+	// No lock is granted before each sandbox has had its chance to extend the period.
+	endGrace := m.grace.Begin()
+	defer endGrace()
 	var adopted sync.WaitGroup
 	for id, r := range records {
 		adopted.Go(func() { m.adoptOne(context.WithoutCancel(ctx), id, r) })
@@ -66,11 +70,14 @@ func (m *Manager) adoptOne(ctx context.Context, id string, r *record) {
 		if l.origin, err = m.store.AcquireID(r.Snapshot); err != nil {
 			slog.Warn("a sandbox runs on without its snapshot", "id", id, "error", err)
 		}
+		endGrace := m.grace.Begin()
 		// A guest that is busy or wedged must not hold up the daemon. Its
 		// calls wait for this.
 		m.tasks.Go(func() {
 			defer close(l.greeted)
-			if err := l.Share(context.Background(), r.Options.Volumes, true); err != nil {
+			err := l.Share(context.Background(), volume.Config{Volumes: r.Options.Volumes, Adopted: true, Grace: &m.grace})
+			endGrace() // the guest has reclaimed its locks
+			if err != nil {
 				slog.Warn("an adopted sandbox has lost its volumes", "id", id, "error", err)
 			}
 			if err := l.Agent.Hello(context.Background(), nil); err != nil {

@@ -23,6 +23,7 @@ import (
 	"github.com/forkd-go/forkd/internal/sandbox/machine"
 	"github.com/forkd-go/forkd/internal/store"
 	"github.com/forkd-go/forkd/internal/tenant"
+	"github.com/forkd-go/forkd/internal/volume"
 )
 
 // Config is fixed for a Manager's life.
@@ -80,6 +81,7 @@ type Manager struct {
 	watchers   watchers
 	metrics    metrics
 	node       node
+	grace      volume.Grace
 	// starting has a slot for each machine that may be starting at once. More
 	// than the CPUs can serve would only make every one of them late.
 	starting    chan struct{}
@@ -130,7 +132,7 @@ func Open(ctx context.Context, config Config) (_ *Manager, err error) {
 	if m.programs, err = openPrograms(config.Programs); err != nil {
 		return nil, err
 	}
-	host := machine.Host{Store: m.store, VMM: m.programs.vmm.path, RunDir: config.Home.RunDir(), Node: node, Cgroups: cgroups, Spares: spares, SkipSpares: config.SkipSpares}
+	host := machine.Host{Store: m.store, VMM: m.programs.vmm.path, RunDir: config.Home.RunDir(), Node: node, Cgroups: cgroups, Spares: spares, SkipSpares: config.SkipSpares, Grace: &m.grace}
 	host.DiskReserve = config.diskReserve()
 	if m.engines, err = newChooser(config, host, m.programs); err == nil {
 		err = m.adopt(ctx)

@@ -27,8 +27,24 @@ type holder struct {
 	ranges []proto.VolumeLock
 }
 
+// covers reports whether setting a lock gives the holder nothing new.
+func (h *holder) covers(lock proto.VolumeLock) bool {
+	if lock.Type == proto.LockNone {
+		return true
+	}
+	missing := []proto.VolumeLock{lock}
+	for _, held := range h.ranges {
+		if held.Type == proto.LockWrite || held.Type == lock.Type {
+			missing = held.Unlock().Apply(missing)
+		}
+	}
+	return len(missing) == 0
+}
+
 // locks holds one guest's locks. No call here waits for a lock: the guest polls.
 type locks struct {
+	grace *Grace
+
 	mu      sync.Mutex // take before handles.mu
 	holders map[holderKey]*holder
 	ranges  int // of all holders
@@ -57,7 +73,10 @@ func (r *request) setLock() error {
 		h = &holder{fd: fd}
 		t.holders[key] = h
 	}
-	err := t.setLocked(h, owner.Flock, lock)
+	var err error = unix.EAGAIN
+	if !t.grace.active() || r.Reclaims() || h.covers(lock) {
+		err = t.setLocked(h, owner.Flock, lock)
+	}
 	if err == nil {
 		_ = r.describe(h.fd) // the lock is set, so the request must not fail
 	}

@@ -6,6 +6,8 @@ import (
 	"os"
 	"strings"
 	"testing"
+	"testing/synctest"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -102,4 +104,26 @@ func TestRangesMatchTheKernels(t *testing.T) {
 			}
 		}
 	}
+}
+
+func TestGracePeriodAdmitsNoNewLock(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		r, owner, waiter := newRig(t), proto.LockOwner{ID: 1}, proto.LockOwner{ID: 2}
+		r.config.Grace = new(Grace)
+		r.restart(true)
+		end := r.config.Grace.Begin()
+		r.config.Grace.Begin() // for a guest that never answers
+		r.expect(unix.EAGAIN, locking(waiter, byteLock(0)))
+		reclaim := locking(owner, byteLock(0))
+		reclaim.Flags |= proto.LockReclaim
+		r.expect(0, reclaim)
+		end()
+		r.expect(0, locking(owner, proto.VolumeLock{Type: proto.LockRead}))
+		r.expect(unix.EAGAIN, locking(owner, byteLock(0)))
+		r.expect(0, locking(owner, proto.Unlocked))
+		r.expect(unix.EAGAIN, locking(waiter, byteLock(0)))
+		time.Sleep(graceLimit)
+		synctest.Wait()
+		r.expect(0, locking(waiter, byteLock(0)))
+	})
 }

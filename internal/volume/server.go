@@ -20,6 +20,7 @@ type Config struct {
 	// Adopted is for a machine that an earlier daemon served. It keeps its
 	// journal, and a folder that has gone fails only the calls on it.
 	Adopted bool
+	Grace   *Grace // shared by all of a daemon's servers; may be nil
 }
 
 // A Server serves one guest's volumes, until its epoch ends.
@@ -66,6 +67,7 @@ func Serve(ctx context.Context, agent *proto.Client, c Config) (*Server, error) 
 
 func open(c Config) (_ *Server, err error) {
 	s := &Server{handles: handles{open: map[handleKey]*handle{}}, done: make(chan struct{})}
+	s.locks.grace = c.Grace
 	s.locks.holders = map[holderKey]*holder{}
 	if s.journal, err = openJournal(c.Journal, c.Adopted); err != nil {
 		return nil, err

@@ -71,6 +71,7 @@ func (m *mount) retake(st *proto.Stream, owner proto.LockOwner, h lockRecord, mo
 	for _, lock := range h.ranges {
 		r := proto.LockRequest(proto.VolumeSetLock, owner, lock)
 		r.Handle = handle
+		r.Flags |= proto.LockReclaim
 		if !m.address(&r, h.node).Ok() {
 			return false
 		}

@@ -25,8 +25,12 @@ type VolumeLock struct{ Type, Start, End uint64 }
 // Unlocked is the request that releases all of an owner's locks.
 var Unlocked = VolumeLock{Type: LockNone, End: LockEnd}
 
-// lockFlock is set in a request's Flags, above the lock's type, for flock(2).
-const lockFlock = 1 << 32
+// These are set in a request's Flags, above the lock's type.
+const (
+	lockFlock = 1 << 32 // the lock is of flock(2)
+	// LockReclaim marks a lock that the guest held under an earlier host.
+	LockReclaim = 1 << 33
+)
 
 // LockRequest makes a VolumeSetLock or a VolumeGetLock. A request has a fixed
 // layout that older agents share, so a lock borrows the fields of other
@@ -43,10 +47,13 @@ func LockRequest(op VolumeOp, owner LockOwner, l VolumeLock) VolumeRequest {
 // Lock returns the arguments of LockRequest, and whether they are valid.
 func (r *VolumeRequest) Lock() (owner LockOwner, l VolumeLock, ok bool) {
 	owner = LockOwner{File: r.File, ID: r.Mode, Flock: r.Flags&lockFlock != 0}
-	l = VolumeLock{Type: r.Flags &^ lockFlock, Start: r.Offset, End: r.Size}
+	l = VolumeLock{Type: r.Flags &^ (lockFlock | LockReclaim), Start: r.Offset, End: r.Size}
 	whole := l.Start == 0 && l.End == LockEnd
 	return owner, l, l.Type <= LockNone && l.Start <= l.End && l.End <= LockEnd && (whole || !owner.Flock)
 }
+
+// Reclaims reports whether the request takes a lock again.
+func (r *VolumeRequest) Reclaims() bool { return r.Op == VolumeSetLock && r.Flags&LockReclaim != 0 }
 
 // Append appends the lock as it travels in a reply.
 func (l *VolumeLock) Append(b []byte) []byte {

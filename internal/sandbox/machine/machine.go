@@ -39,6 +39,7 @@ type Host struct {
 
 	Cgroups *cgroup.Parent // may be nil if no machine has limits
 	Spares  *Spares        // may be nil
+	Grace   *volume.Grace  // may be nil
 	// SkipSpares, if set, says that a fork is to take none.
 	SkipSpares func() bool
 }
@@ -129,13 +130,14 @@ func (h *Host) start(ctx context.Context, manifest *store.Manifest, l vmm.Launch
 	if err != nil {
 		return nil, fmt.Errorf("start the machine on %s: %w", h.Engine.Name, err)
 	}
+	volumes := volume.Config{Volumes: o.Volumes, Grace: h.Grace}
 	switch m.connect(ports, o.Gate); o.Waking {
 	case AsChild:
-		if err = m.Share(ctx, o.Volumes, false); err == nil {
+		if err = m.Share(ctx, volumes); err == nil {
 			err = m.Freshen(ctx, proto.Identity{Env: o.Env})
 		}
 	case AsItWas:
-		if err = m.Share(ctx, o.Volumes, false); err == nil {
+		if err = m.Share(ctx, volumes); err == nil {
 			err = m.Agent.Resume(ctx)
 		}
 	case Frozen:

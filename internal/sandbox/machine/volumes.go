@@ -3,17 +3,18 @@ package machine
 import (
 	"context"
 
-	"github.com/forkd-go/forkd/api"
 	"github.com/forkd-go/forkd/internal/volume"
 )
 
 // Share serves volumes until the agent's client is closed. It comes before the
-// first hello, at which a guest unmounts any that it hasn't been given.
-func (m *Machine) Share(ctx context.Context, volumes []api.Volume, adopted bool) error {
-	if len(volumes) == 0 {
+// first hello, at which a guest unmounts any that it hasn't been given. Share
+// sets c.Journal.
+func (m *Machine) Share(ctx context.Context, c volume.Config) error {
+	if len(c.Volumes) == 0 {
 		return nil
 	}
-	server, err := volume.Serve(ctx, m.Agent, volume.Config{Volumes: volumes, Journal: m.VolumeJournal(), Adopted: adopted})
+	c.Journal = m.VolumeJournal()
+	server, err := volume.Serve(ctx, m.Agent, c)
 	m.volumes.Store(server)
 	return err
 }
