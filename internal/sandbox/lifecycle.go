@@ -142,6 +142,9 @@ func (s *Sandbox) restart(ctx context.Context, snap *store.Snapshot, next record
 		return err
 	}
 	l.gate = s.gate
+	if s.life != nil {
+		l.options.Replaces = s.life.Machine
+	}
 	child, err := l.launch(ctx, s.id)
 	if err != nil {
 		return err
@@ -159,8 +162,10 @@ func (s *Sandbox) restart(ctx context.Context, snap *store.Snapshot, next record
 	}
 	if err != nil {
 		s.manager.end(child)
+		return err
 	}
-	return err
+	child.AwaitLocks()
+	return nil
 }
 
 // rewrite makes a change to the record alone last. It needs the turn.

@@ -6,12 +6,18 @@ import (
 	"sync"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/forkd-go/forkd/api"
 	"github.com/forkd-go/forkd/internal/guest/proto"
 )
 
 // workers is how many of one guest's requests are performed at once.
 const workers = 4
+
+// handoverLimit bounds a reclaim's wait for the replaced machine to end. The new
+// machine's start can itself wait for the reclaim, if a hook uses a volume.
+const handoverLimit = 20 * time.Second
 
 // Config says what to serve to a machine.
 type Config struct {
@@ -21,6 +27,9 @@ type Config struct {
 	// journal, and a folder that has gone fails only the calls on it.
 	Adopted bool
 	Grace   *Grace // shared by all of a daemon's servers; may be nil
+	// Replaces, if set, serves the machine that ends once this one has started.
+	// It keeps its locks until then, in case the start fails.
+	Replaces *Server
 }
 
 // A Server serves one guest's volumes, until its epoch ends.
@@ -30,9 +39,13 @@ type Server struct {
 	locks   locks
 	journal *journal
 	done    chan struct{}
+
+	reclaimed chan struct{}   // closed when each lock has been taken again or lost
+	replaced  <-chan struct{} // the done of Config.Replaces, or nil
 }
 
-// Serve returns once the guest has mounted the volumes. ctx limits only that.
+// Serve returns once the guest has mounted the volumes and reclaimed its locks,
+// or once a reclaim has to wait for c.Replaces. ctx limits only that.
 func Serve(ctx context.Context, agent *proto.Client, c Config) (*Server, error) {
 	s, err := open(c)
 	if err != nil {
@@ -66,7 +79,10 @@ func Serve(ctx context.Context, agent *proto.Client, c Config) (*Server, error) 
 }
 
 func open(c Config) (_ *Server, err error) {
-	s := &Server{handles: handles{open: map[handleKey]*handle{}}, done: make(chan struct{})}
+	s := &Server{handles: handles{open: map[handleKey]*handle{}}, done: make(chan struct{}), reclaimed: make(chan struct{})}
+	if c.Replaces != nil {
+		s.replaced = c.Replaces.done
+	}
 	s.locks.grace = c.Grace
 	s.locks.holders = map[holderKey]*holder{}
 	if s.journal, err = openJournal(c.Journal, c.Adopted); err != nil {
@@ -102,18 +118,33 @@ func (s *Server) close() {
 func (s *Server) run(st *proto.Stream, mounted chan<- error) {
 	defer s.close()
 	requests := make(chan *proto.VolumeRequest)
+	var once sync.Once
+	noteReclaimed := sync.OnceFunc(func() { close(s.reclaimed) })
+	defer noteReclaimed()
+	awaitHandover := sync.OnceFunc(func() {
+		once.Do(func() { mounted <- nil }) // the replaced machine ends only after Serve has returned
+		select {
+		case <-s.replaced:
+		case <-st.Done():
+		case <-time.After(handoverLimit):
+		}
+	})
 	var crew sync.WaitGroup
 	for range workers {
 		crew.Go(func() {
 			for r := range requests {
 				reply := s.answer(r)
+				if s.replaced != nil && r.Reclaims() && reply.Errno == uint64(unix.EAGAIN) {
+					awaitHandover()
+					reply = s.answer(r)
+				}
 				_ = st.Send(proto.KindData, reply.Append(nil)) // the guest will ask the next epoch
 			}
 		})
 	}
-	var once sync.Once
 	err := st.Await(nil, func(m proto.Message) error {
 		if m.Kind == proto.KindHead {
+			noteReclaimed()
 			once.Do(func() { mounted <- nil })
 		}
 		if m.Kind != proto.KindData {
@@ -143,6 +174,18 @@ func (s *Server) answer(r *proto.VolumeRequest) proto.VolumeReply {
 		return s.journal.once(r, s.perform)
 	}
 	return s.perform(r)
+}
+
+// AwaitReclaim waits until the guest has taken again or lost each of its locks.
+// It gives up on a guest that doesn't answer. A nil Server has no locks.
+func (s *Server) AwaitReclaim() {
+	if s == nil {
+		return
+	}
+	select {
+	case <-s.reclaimed:
+	case <-time.After(handoverLimit):
+	}
 }
 
 // Wait lets the requests in progress finish, once the agent's client is closed.

@@ -33,6 +33,11 @@ func TestVolumeLocksAndAppendsAcrossSandboxes(t *testing.T) {
 	defer onHost.Close()
 	equal(t, "the host's flock after a resume", unix.Flock(int(onHost.Fd()), unix.LOCK_SH|unix.LOCK_NB), error(unix.EAGAIN))
 
+	shared.cli(t, "branch", source.ID, "--tag", "holding-locks")
+	shared.cli(t, "rollback", source.ID, "--tag", "holding-locks")
+	shared.cli(t, "rmi", "holding-locks")
+	equal(t, "the host's flock after a rollback", unix.Flock(int(onHost.Fd()), unix.LOCK_SH|unix.LOCK_NB), error(unix.EAGAIN))
+
 	children, err := source.Fork(ctx, 1, api.CreateOptions{})
 	check(t, err)
 	remove(t, children...)

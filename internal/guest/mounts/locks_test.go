@@ -24,6 +24,7 @@ type guest struct {
 	t           *testing.T
 	table       Table
 	config      volume.Config
+	host        *volume.Server
 	disconnect  func()
 	node        uint64 // of "file"
 	cacheDrops  atomic.Int32
@@ -74,6 +75,7 @@ func (g *guest) connect(adopted bool) {
 	g.config.Adopted = adopted
 	server, err := volume.Serve(g.t.Context(), client, g.config)
 	check(g.t, err)
+	g.host = server
 	g.disconnect = sync.OnceFunc(func() { client.Close(); server.Wait() })
 	g.t.Cleanup(func() { close(hangUp) })
 	g.t.Cleanup(g.disconnect)
@@ -281,4 +283,29 @@ func TestLockAfterACloseWaitsForItsRelease(t *testing.T) {
 			}
 		}
 	})
+}
+
+func TestRollbackTakesALockOnlyWhenTheOldMachineEnds(t *testing.T) {
+	for _, succeeds := range []bool{true, false} {
+		old, next, path := twoGuests(t)
+		oldFile, nextFile := old.open(unix.O_RDWR), next.open(unix.O_RDWR)
+		next.expect("lock before the snapshot", next.SetLk(nil, next.flock(nextFile, unix.F_WRLCK)), fuse.OK)
+		next.disconnect()
+		old.expect("lock", old.SetLk(nil, old.flock(oldFile, unix.F_WRLCK)), fuse.OK)
+		next.config.Replaces = old.host
+		next.connect(false)
+		if succeeds {
+			old.disconnect()
+			next.expect("the new machine's write", next.write(nextFile), fuse.OK)
+		} else {
+			next.disconnect()
+			old.expect("the old machine's write", old.write(oldFile), fuse.OK)
+		}
+		onHost, err := os.Open(path)
+		check(t, err)
+		if unix.Flock(int(onHost.Fd()), unix.LOCK_SH|unix.LOCK_NB) == nil {
+			t.Errorf("the lock is free (the rollback succeeds: %v)", succeeds)
+		}
+		onHost.Close()
+	}
 }

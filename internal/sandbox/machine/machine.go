@@ -53,6 +53,9 @@ type Options struct {
 	Env        []string
 	Volumes    []api.Volume
 	KernelArgs string
+	// Replaces, if set, is ended once this machine has started. Locks on volumes
+	// that conflict with its own are reclaimed only then.
+	Replaces *Machine
 	// Outlive keeps the machine running when this process ends.
 	Outlive bool
 	// Durable keeps the machine's disk, with all that its guest has synced, however
@@ -131,6 +134,9 @@ func (h *Host) start(ctx context.Context, manifest *store.Manifest, l vmm.Launch
 		return nil, fmt.Errorf("start the machine on %s: %w", h.Engine.Name, err)
 	}
 	volumes := volume.Config{Volumes: o.Volumes, Grace: h.Grace}
+	if o.Replaces != nil {
+		volumes.Replaces = o.Replaces.volumes.Load()
+	}
 	switch m.connect(ports, o.Gate); o.Waking {
 	case AsChild:
 		if err = m.Share(ctx, volumes); err == nil {

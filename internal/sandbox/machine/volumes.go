@@ -21,3 +21,6 @@ func (m *Machine) Share(ctx context.Context, c volume.Config) error {
 
 // AwaitVolumes lets changes to volumes finish, once the agent's client is closed.
 func (m *Machine) AwaitVolumes() { m.volumes.Load().Wait() }
+
+// AwaitLocks lets the guest reclaim its locks, once the machine that it replaces has ended.
+func (m *Machine) AwaitLocks() { m.volumes.Load().AwaitReclaim() }
