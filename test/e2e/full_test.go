@@ -17,9 +17,9 @@ import (
 
 // withScratchIn is withScratch for a home in a directory of another filesystem.
 func withScratchIn(t *testing.T, dir string, flags ...string) *daemon {
-	d := newHomeIn(t, dir)
+	d, tag := newHomeIn(t, dir), scratch.ready(t)
 	check(t, d.start(flags...))
-	pack, err := shared.Pack(testenv.Context(t), scratch.ready(t), api.PackNotes{})
+	pack, err := shared.Pack(testenv.Context(t), tag, api.PackNotes{})
 	check(t, err)
 	defer pack.Close()
 	check(t, second(d.Unpack(testenv.Context(t), pack, api.ImportOptions{})))
@@ -87,6 +87,7 @@ func TestFullDiskHoldsWritersAndLosesNothing(t *testing.T) {
 	equal(t, "the hold once there is room", infoOf(t, work).Hold, "")
 
 	// A hold outlasts the daemon, and no snapshot is taken during one.
+	ctx = testenv.Context(t)
 	check(t, disk.Fill(reserve))
 	startStoring(t, work, "/later", 4)
 	eventually(t, "the workspace is held again", func() bool { return infoOf(t, work).Hold != "" })
@@ -138,12 +139,13 @@ func TestKernelKillsAThrowAwaySandboxFirst(t *testing.T) {
 	t.Parallel()
 	for _, place := range []string{"in the daemon's cgroup", "in cgroups of their own"} {
 		t.Run(place, func(t *testing.T) {
-			ctx, path := testenv.Context(t), newCgroup(t)
+			path := newCgroup(t)
 			dir, flags := cgroupMount(t, "memory")+path, []string{"--spares", "0"}
 			if place == "in cgroups of their own" {
 				flags = append(flags, "--cgroup-parent", path)
 			}
 			d := withScratch(t, flags...)
+			ctx := testenv.Context(t)
 			if place == "in the daemon's cgroup" {
 				check(t, cgroups.WriteCgroupProc(dir, d.cmd.Process.Pid))
 			}

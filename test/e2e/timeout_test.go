@@ -67,7 +67,8 @@ func TestDeadlineCutsACallShort(t *testing.T) {
 
 func TestDefaultTimeoutKeepsASandboxThatHasAJob(t *testing.T) {
 	t.Parallel()
-	ctx, d := testenv.Context(t), withScratch(t, "--default-ttl", "3s", "--max-kept", "1")
+	d := withScratch(t, "--default-ttl", "3s", "--max-kept", "1")
+	ctx := testenv.Context(t)
 	isGone := func(s *client.Sandbox) func() bool {
 		return func() bool { return api.CodeOf(second(s.Info(ctx))) == api.CodeNotFound }
 	}
@@ -103,7 +104,6 @@ func TestDefaultTimeoutKeepsASandboxThatHasAJob(t *testing.T) {
 // The snapshot has a server and an interpreter, and neither is a job.
 func TestWhatCountsAsAJob(t *testing.T) {
 	t.Parallel()
-	ctx := testenv.Context(t)
 	for name, c := range map[string]struct {
 		leave func(*client.Sandbox)
 		kept  bool
@@ -118,6 +118,7 @@ func TestWhatCountsAsAJob(t *testing.T) {
 		}, true},
 	} {
 		s := python.child(t)
+		ctx := testenv.Context(t)
 		equal(t, "the default", fmt.Sprintln(*s.TTLSecs, s.OnTimeout), "3600 auto\n")
 		c.leave(s)
 		check(t, second(s.Update(ctx, api.UpdateRequest{TTLSecs: new(int64(1)), OnTimeout: api.OnTimeoutAuto})))
