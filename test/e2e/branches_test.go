@@ -301,7 +301,7 @@ func TestBadBranchRequests(t *testing.T) {
 	_, err = source.Fork(ctx, 0, api.CreateOptions{})
 	refused(t, err, api.CodeInvalid, "n is 0")
 	_, err = source.Fork(ctx, 1, api.CreateOptions{OnTimeout: "pause"})
-	refused(t, err, api.CodeInvalid, "kill or suspend")
+	refused(t, err, api.CodeInvalid, "kill, suspend or auto")
 	_, err = source.Rollback(ctx, "absent")
 	refused(t, err, api.CodeNotFound, "absent")
 	for _, route := range []string{"/branch", "/rollback"} {

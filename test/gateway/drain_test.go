@@ -158,7 +158,7 @@ func (c *cluster) drain(t *testing.T) {
 	kill(t, work) // which only suspends it
 	lost, err := work.Resume(ctx)
 	check(t, err)
-	write(t, work, "synced")
+	check(t, errorOf(work.WriteFile(ctx, "/work", strings.NewReader("synced"), client.FileOptions{})))
 	check(t, errorOf(work.Exec(ctx, api.ExecRequest{Command: api.Command{Args: []string{"/probe", "sync"}}})))
 	check(t, syscall.Kill(lost.PID, syscall.SIGKILL))
 	eventually(t, "the workspace is stale", func() bool {
@@ -170,7 +170,9 @@ func (c *cluster) drain(t *testing.T) {
 	contains(t, c.cli(t, "drain", "a"), "exit status 1", "Moved 1 sandboxes, and pushed 0 snapshots", tied[0].ID+" has volumes")
 	check(t, errorOf(c.two.Sandbox(tied[0].ID).Ping(ctx)))
 	refused(t, errorOf(a.Workspace(ctx, "w")), api.CodeNotFound)
-	reads(t, c.two.Sandbox(work.ID), "synced")
+	synced, err := c.two.Sandbox(work.ID).ReadFile(ctx, "/work")
+	check(t, err)
+	equal(t, "the workspace's file", string(synced), "synced")
 	check(t, c.two.DeleteWorkspace(ctx, "w"))
 	contains(t, c.cli(t, "drain", "z"), "exit status 1", `no node "z"`)
 }
