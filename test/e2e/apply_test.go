@@ -8,6 +8,7 @@ import (
 )
 
 func TestChangesComeHome(t *testing.T) {
+	onOneEngine(t)
 	t.Parallel()
 	const (
 		start = `echo old >old.py; echo mine >mine.py; echo 1 >both; echo 1 >"$(printf 'caf\351.txt')"; mkdir d; echo 1 >d/f; echo '*.log' >.gitignore`
@@ -46,6 +47,7 @@ func TestChangesComeHome(t *testing.T) {
 
 // The snapshot has the directory, so the starting point is the fork.
 func TestChangesSinceTheForkComeHome(t *testing.T) {
+	onOneEngine(t)
 	t.Parallel()
 	s, repo := python.child(t), t.TempDir()+"/repo"
 	shared.cli(t, "cp", s.ID+":/repo", repo)
@@ -56,6 +58,7 @@ func TestChangesSinceTheForkComeHome(t *testing.T) {
 }
 
 func TestARefusedLinkComesHomeOnARetry(t *testing.T) {
+	onOneEngine(t)
 	t.Parallel()
 	s, repo := python.child(t), ct.Machine(t, "mkdir d; echo 1 >d/f")+ct.Root
 	shared.cli(t, "cp", repo, s.ID+":/project")
@@ -67,6 +70,7 @@ func TestARefusedLinkComesHomeOnARetry(t *testing.T) {
 }
 
 func TestAnUploadNeedsNoRecord(t *testing.T) {
+	onOneEngine(t)
 	t.Parallel()
 	s := python.child(t)
 	sh(t, s, "touch /.forkd-sync") // a file is in the way of the record

@@ -7,6 +7,7 @@ import (
 )
 
 func TestCollectLosesNothing(t *testing.T) {
+	onOneEngine(t)
 	t.Parallel()
 	dir := t.TempDir()
 	patch := writeFile(t, dir+"/patches/a.patch", "precious")

@@ -109,7 +109,7 @@ func TestFullDiskHoldsWritersAndLosesNothing(t *testing.T) {
 	equal(t, "the file in a branch", onDisk(t, d.child(t, "b", api.CreateOptions{}), "/work"), sum)
 
 	// A workspace that is killed during a hold keeps what it had synced.
-	check(t, disk.Fill(0))
+	check(t, disk.Fill(reserve))
 	startStoring(t, work, "/last", 4)
 	eventually(t, "the workspace is held at last", func() bool { return infoOf(t, work).Hold != "" })
 	contains(t, d.try(t, nil, "kill", work.ID).stderr, "The workspace work is stopped")

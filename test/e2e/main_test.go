@@ -176,6 +176,14 @@ func (d *daemon) copySnapshot(t *testing.T, tag string) {
 	}
 }
 
+// onOneEngine is for a test of logic that no engine has a part in. The lab is many
+// times slower than the host, so such a test runs only in make test-host.
+func onOneEngine(t *testing.T) {
+	if engineName != "qemu-tcg" {
+		t.Skip("it is the same on every engine, and make test-host runs it on qemu-tcg")
+	}
+}
+
 // An outcome is how a command line ended.
 type outcome struct {
 	stdout, stderr string

@@ -243,6 +243,7 @@ func documentedHook(t *testing.T, language string) string {
 }
 
 func TestRunningNodesShareNoRandomState(t *testing.T) {
+	onOneEngine(t)
 	t.Parallel()
 	files := append(hostPrograms(t, "node", "sh", "sleep"), testenv.Probe(t),
 		it.File("draws.js", nodeDraws), it.File("reseed.js", documentedHook(t, "js")))

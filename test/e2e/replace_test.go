@@ -7,6 +7,7 @@ import (
 )
 
 func TestABuildReplacesABranchOnlyIfAsked(t *testing.T) {
+	onOneEngine(t)
 	const tag = "saved-work"
 	source := scratch.child(t)
 	shared.cli(t, "branch", source.ID, "--tag", tag)

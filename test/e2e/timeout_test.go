@@ -66,6 +66,7 @@ func TestDeadlineCutsACallShort(t *testing.T) {
 }
 
 func TestDefaultTimeoutKeepsASandboxThatHasAJob(t *testing.T) {
+	onOneEngine(t)
 	t.Parallel()
 	d := withScratch(t, "--default-ttl", "3s", "--max-kept", "1")
 	ctx := testenv.Context(t)
@@ -103,6 +104,7 @@ func TestDefaultTimeoutKeepsASandboxThatHasAJob(t *testing.T) {
 
 // The snapshot has a server and an interpreter, and neither is a job.
 func TestWhatCountsAsAJob(t *testing.T) {
+	onOneEngine(t)
 	t.Parallel()
 	for name, c := range map[string]struct {
 		leave func(*client.Sandbox)

@@ -13,6 +13,7 @@ import (
 )
 
 func TestVolumeLocksAndAppendsAcrossSandboxes(t *testing.T) {
+	onOneEngine(t)
 	t.Parallel()
 	ctx, dir := testenv.Context(t), t.TempDir()
 	for name, text := range map[string]string{"file": "none", "counter": "\x00", "own-a": "", "own-b": ""} {
