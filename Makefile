@@ -1,6 +1,6 @@
 PREFIX ?= /usr/local
 FUZZTIME ?= 30s
-TEST_TIMEOUT ?= 28m
+TEST_TIMEOUT ?= 38m
 
 export CGO_ENABLED := 0
 export FUZZTIME TEST_TIMEOUT

@@ -25,6 +25,7 @@ import (
 )
 
 func TestFloorsRefuse(t *testing.T) {
+	onOneEngine(t)
 	t.Parallel()
 	for flag, code := range map[string]api.Code{"--min-free-memory-mib": api.CodeCapacity, "--min-free-disk-mib": api.CodeNoSpace} {
 		ctx, d := testenv.Context(t), withScratch(t, "--ephemeral", flag, "2000000000")
@@ -55,6 +56,7 @@ func answerTo(t *testing.T, conn net.Conn) string {
 }
 
 func TestLimitsAreNamed(t *testing.T) {
+	onOneEngine(t)
 	t.Parallel()
 	ctx, d := testenv.Context(t), withScratch(t, "--ephemeral", "--max-upload-mib", "1", "--max-requests", "3", "--max-builds", "1", "--max-branches", "1")
 	s := d.child(t, scratch.tag, api.CreateOptions{})
@@ -88,6 +90,7 @@ func TestLimitsAreNamed(t *testing.T) {
 }
 
 func TestSlowClientsAreDropped(t *testing.T) {
+	onOneEngine(t)
 	t.Parallel()
 	ctx, d := testenv.Context(t), withScratch(t, "--ephemeral", "--stall-timeout", "2s")
 	s := d.child(t, scratch.tag, api.CreateOptions{})
@@ -128,6 +131,7 @@ func certify(t *testing.T, path string) {
 }
 
 func TestTLS(t *testing.T) {
+	onOneEngine(t)
 	t.Parallel()
 	dir, d := t.TempDir(), newHome(t)
 	served, first, next := dir+"/served", dir+"/first", dir+"/next"

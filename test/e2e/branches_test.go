@@ -286,6 +286,7 @@ func TestBranchOfAGuestThatDoesNotAnswer(t *testing.T) {
 }
 
 func TestBadBranchRequests(t *testing.T) {
+	onOneEngine(t)
 	t.Parallel()
 	ctx, source := testenv.Context(t), scratch.child(t)
 	for says, r := range map[string]api.BranchRequest{

@@ -75,6 +75,7 @@ func TestInterruptedRunLeavesNoSandbox(t *testing.T) {
 }
 
 func TestFiftyPatches(t *testing.T) {
+	onOneEngine(t)
 	dir := t.TempDir()
 	for i := 1; i <= 50; i++ {
 		writeFile(t, fmt.Sprintf("%s/patches/%02d.patch", dir, i), fmt.Sprintf("--- a/answer\n+++ b/answer\n@@ -1 +1 @@\n-0\n+%d\n", i))
@@ -142,6 +143,7 @@ func TestQuickstart(t *testing.T) {
 }
 
 func TestEveryCommandHasAnExample(t *testing.T) {
+	onOneEngine(t)
 	t.Parallel()
 	commands := regexp.MustCompile(`(?m)^  ([a-z-]+)  +[A-Z]`).FindAllStringSubmatch(shared.cli(t, "--help"), -1)
 	if len(commands) < 20 {

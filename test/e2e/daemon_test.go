@@ -46,6 +46,7 @@ func (d *daemon) request(t *testing.T, token, method, path, body string) (status
 }
 
 func TestEveryRouteNeedsTheToken(t *testing.T) {
+	onOneEngine(t)
 	t.Parallel()
 	info, err := os.Stat(home.Home(shared.home).TokenFile())
 	check(t, err)
@@ -70,6 +71,7 @@ func TestEveryRouteNeedsTheToken(t *testing.T) {
 }
 
 func TestRepliesOnTheWire(t *testing.T) {
+	onOneEngine(t)
 	tag := scratch.ready(t)
 	status, reply := shared.request(t, shared.Token(), "POST", "/v1/sandboxes", `{"snapshot_tag": "scratch", "n": 1, "per_child_netns": false}`)
 	var created []map[string]any

@@ -36,6 +36,7 @@ func (d *daemon) post(t *testing.T, path, body string, headers ...string) string
 
 // What E2B's SDKs do is in test/e2b. This is what they can't show.
 func TestE2BTokensAndTenants(t *testing.T) {
+	onOneEngine(t)
 	t.Parallel()
 	ctx, d := testenv.Context(t), configured(t, "[tenants.red]\nshare = ['scratch']\nmax_sandboxes = 1\n[tenants.blue]\n")
 	red, blue := d.tenant(t, "red"), d.tenant(t, "blue")

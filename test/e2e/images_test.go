@@ -96,6 +96,7 @@ func TestBuildsDoNotShareWrites(t *testing.T) {
 }
 
 func TestBadBuildsLeaveNothing(t *testing.T) {
+	onOneEngine(t)
 	t.Parallel()
 	ctx, dir, d := testenv.Context(t), t.TempDir(), newHome(t)
 	check(t, d.start("--ephemeral", "--audit-log", os.DevNull))

@@ -115,6 +115,7 @@ func withStandIns(t *testing.T) *daemon {
 }
 
 func TestPackThroughPipesAndOverTags(t *testing.T) {
+	onOneEngine(t)
 	t.Parallel()
 	d, dir := withStandIns(t), t.TempDir()
 	check(t, d.start("--ephemeral"))
@@ -176,6 +177,7 @@ func (d *daemon) onTerminal(t *testing.T, answers []string, args ...string) (str
 }
 
 func TestPackWithAPassphrase(t *testing.T) {
+	onOneEngine(t)
 	t.Parallel()
 	d, dir := withStandIns(t), t.TempDir()
 	file := dir + "/a.pack"
@@ -202,6 +204,7 @@ func sameSnapshot(t *testing.T, from, to *daemon, tag string) {
 }
 
 func TestPackEncryptedThroughAURL(t *testing.T) {
+	onOneEngine(t)
 	t.Parallel()
 	from, to, dir := withStandIns(t), emptyHost(t), t.TempDir()
 	bucket := httptest.NewServer(packtest.Bucket())
@@ -231,6 +234,7 @@ func TestPackEncryptedThroughAURL(t *testing.T) {
 }
 
 func TestPackThroughARegistry(t *testing.T) {
+	onOneEngine(t)
 	t.Parallel()
 	from, to := withStandIns(t), emptyHost(t)
 	check(t, from.start("--ephemeral"))
@@ -278,6 +282,7 @@ func foreignPack(t *testing.T, tag string) []byte {
 }
 
 func TestPackDamagedOrFromAnotherEngine(t *testing.T) {
+	onOneEngine(t)
 	t.Parallel()
 	tr, to, file := layeredTraveller(t), emptyHost(t), t.TempDir()+"/a.pack"
 	good, before := string(foreignPack(t, tr.tag)), storeListing(t, to)

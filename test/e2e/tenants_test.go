@@ -43,6 +43,7 @@ func tagsOf(t *testing.T, c *client.Client) string {
 func second[T any](_ T, err error) error { return err }
 
 func TestTenantsAreKeptApart(t *testing.T) {
+	onOneEngine(t)
 	t.Parallel()
 	folder := t.TempDir()
 	ctx, d := testenv.Context(t), configured(t, fmt.Sprintf(
@@ -149,6 +150,7 @@ func TestTenantsAreKeptApart(t *testing.T) {
 }
 
 func TestTenantCannotUseUpWhatTheOperatorNeeds(t *testing.T) {
+	onOneEngine(t)
 	t.Parallel()
 	ctx, d := testenv.Context(t), configured(t, "max_requests = 2\n[tenants.red]\nshare = '*'\nmax_sandboxes = 1\nmax_snapshots = 2\n")
 	red := d.tenant(t, "red")

@@ -12,6 +12,7 @@ import (
 )
 
 func TestUpdatedTimeoutsOutliveTheDaemon(t *testing.T) {
+	onOneEngine(t)
 	t.Parallel()
 	ctx, d := testenv.Context(t), withScratch(t)
 	children, err := d.Fork(ctx, scratch.tag, 1, api.CreateOptions{TTLSecs: new(int64(0))})
