@@ -7,7 +7,7 @@ import (
 	"time"
 )
 
-// disposableGrace is how long a machine that isn't kept may be held before it is ended.
+// disposableGrace is how long a machine may be held before it is ended, unless KeepWhenHeld was called.
 const disposableGrace = 2 * time.Second
 
 var errStarved = fmt.Errorf("the host's disk has no space for the machine's writes: %w", syscall.ENOSPC)
